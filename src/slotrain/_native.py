@@ -1,0 +1,86 @@
+"""What all compiled code shares: the decorators, a sound cache, and a few primitives."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+from numpy.typing import NDArray
+
+F32: TypeAlias = NDArray[np.float32]
+F64: TypeAlias = NDArray[np.float64]
+I32: TypeAlias = NDArray[np.int32]
+I64: TypeAlias = NDArray[np.int64]
+U8: TypeAlias = NDArray[np.uint8]
+U64: TypeAlias = NDArray[np.uint64]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PACKAGE = Path(__file__).parent
+_OWN_IMPORT = re.compile(r"^from slotrain\.([\w.]+) import", re.MULTILINE)
+
+
+@functools.cache
+def source_stamp(path: str) -> bytes:
+    """A digest of a source file and of the compiled modules that it imports, at any depth.
+
+    numba's own stamp covers one file, so it would serve stale code after a helper changed.
+    """
+    source = Path(path).read_text(encoding="utf-8")
+    digest = hashlib.sha256(source.encode())
+    for module in _OWN_IMPORT.findall(source):
+        imported = _PACKAGE.joinpath(*module.split(".")).with_suffix(".py")
+        if imported.exists() and re.search(rb"numba|@jit|@inline", imported.read_bytes()):
+            digest.update(source_stamp(str(imported)))
+    return digest.digest()
+
+
+def jit(function: Function) -> Function:
+    """Compile on first use, cached on disk, to run without the GIL."""
+    compiled = numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+    compiled._cache._cache_file._source_stamp = source_stamp(function.__code__.co_filename)
+    return cast(Function, compiled)
+
+
+def inline(function: Function) -> Function:
+    """A helper that compiled code calls, and LLVM inlines. It has no cache of its own."""
+    options = {"error_model": "numpy", "forceinline": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(**options)(function))
+
+
+def intrinsic(typer: Callable[..., Any]) -> Callable[..., Any]:
+    """numba's `intrinsic`, for code that writes LLVM instructions itself."""
+    return cast(Callable[..., Any], extending.intrinsic(typer))
+
+
+@inline
+def mix64(x: np.uint64) -> np.uint64:
+    """SplitMix64's finaliser: a bijection in which every input bit moves every output bit.
+
+    Saved models depend on it, through shards and first values, so it never changes.
+    """
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+@intrinsic
+def prefetch(typing_context: Any, address: Any) -> Any:
+    """Start loading the cache line at an integer address. A wrong address is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        i32 = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        builder.call(function, [pointer, i32(0), i32(3), i32(1)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), emit
