@@ -15,3 +15,12 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("the third-party data sets are not on this machine")
     return folder
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """One private Ray for all tests of this process, since starting one takes seconds."""
+    from slotrain.trainer.cluster.connection import connected
+
+    with connected():
+        yield

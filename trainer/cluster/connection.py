@@ -1,0 +1,126 @@
+"""Join a Ray cluster, or start a private one on loopback and end it on every way out."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from unittest import mock
+
+import psutil
+
+from slotrain.errors import SlotrainError
+
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+_EXIT_WAIT_S = 5
+
+
+@contextlib.contextmanager
+def connected(address: str | None = None) -> Iterator[None]:
+    """Be connected to Ray within the block. A connection that the caller made is left alone.
+
+    Enter this before anything imports Ray, which reads some settings as it is imported.
+    """
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
+    address = address or os.environ.get("RAY_ADDRESS")
+    with _joined(address) if address else _private():
+        yield
+
+
+@contextlib.contextmanager
+def _joined(address: str) -> Iterator[None]:
+    with mock.patch.dict(os.environ, _QUIET):
+        import ray
+
+        try:
+            with _sigterm_kept():
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            raise SlotrainError(f"cannot join the Ray cluster at {address}: {error}") from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def _private() -> Iterator[None]:
+    settings = {
+        **_QUIET,
+        # Despite its name, this is the one switch that keeps a Linux node on loopback.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # Without a token Ray would write one into the user's home.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or _TOKEN,
+    }
+    with mock.patch.dict(os.environ, settings):
+        import ray
+        from ray._private import node, ray_constants
+
+        driver = psutil.Process()
+        others = set(driver.children(recursive=True))
+        started: set[psutil.Process] | None = None
+        try:
+            with (
+                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+                # This server asks the clouds' metadata addresses even with usage reports off.
+                mock.patch.object(node.Node, "start_api_server"),
+                mock.patch.object(node.Node, "start_monitor"),
+                _sigterm_kept(),
+            ):
+                ray.init(
+                    "local",
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                    resources={"TPU": 0},  # describing a TPU is a metadata look-up too
+                )
+            started = set(driver.children()) - others
+            yield
+        finally:
+            roots = set(driver.children()) - others if started is None else started
+            family = [member for root in roots for member in _family(root)]
+            try:
+                ray.shutdown()
+            finally:
+                _end(family)
+
+
+# Ray reads its token once in a process, so a second private cluster needs the same one.
+_TOKEN = secrets.token_hex(32)
+
+
+def _family(process: psutil.Process) -> list[psutil.Process]:
+    try:
+        return [process, *process.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    """Ray's shutdown returns while its workers and agents still live."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    deadline = time.monotonic() + _EXIT_WAIT_S
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def _sigterm_kept() -> Iterator[None]:
+    """`ray.init` replaces the program's handler with one that skips our clean-up."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
