@@ -1,12 +1,18 @@
 """The one type in which rows travel, from a parser to a kernel."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from numpy.typing import NDArray
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from slotrain._native import F32, I32, U64
+from slotrain._native import F32, I32, I64, U64
 from slotrain.dataset.slots import Layout
+from slotrain.errors import InputError, suggest
+
+#: Offsets are 32-bit.
+VALUES_MAX = 2**31 - 1
 
 
 class Ragged(NamedTuple):
@@ -14,6 +20,9 @@ class Ragged(NamedTuple):
 
     values: NDArray[Any]
     offsets: I32
+
+
+Column: TypeAlias = NDArray[Any] | Ragged
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +45,153 @@ class Batch:
     #: [rows], where there is a weight slot.
     weights: F32 | None = None
     #: By slot name, what the arrays above cannot hold exactly, such as ids.
-    extras: dict[str, NDArray[Any] | Ragged] = field(default_factory=dict)
+    extras: dict[str, Column] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
         return len(self.dense)
+
+    @classmethod
+    def empty(cls, layout: Layout) -> "Batch":
+        """A batch of no rows."""
+        return cls(
+            layout,
+            np.empty(0, np.uint64),
+            None,
+            np.empty((0, layout.dense_width), np.float32),
+            np.empty((0, len(layout.labels)), np.float32),
+            np.empty(0, np.float32) if layout.weight else None,
+            {slot.name: np.empty(0, object) for slot in layout.ids},
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        """The names of the slots that the batch holds."""
+        held = [slot.name for slot in self.layout.slots if slot.kind not in ("id", "skip")]
+        return iter(dict.fromkeys([*held, *self.extras]))
+
+    def __getitem__(self, name: str) -> Any:
+        """One slot: `Ragged` keys with offsets from 0, or an array of [rows, *shape]."""
+        layout = self.layout
+        if name in self.extras:
+            column = self.extras[name]
+            if isinstance(column, Ragged):
+                values, offsets = column
+                return Ragged(values[offsets[0] : offsets[-1]], offsets - offsets[0])
+            return column
+        for index, slot in enumerate(layout.sparse):
+            if slot.name == name:
+                return self._sparse(index)
+        start = 0
+        for slot in layout.dense:
+            if slot.name == name:
+                shape = (slot.shape,) if isinstance(slot.shape, int) else slot.shape
+                return self.dense[:, start : start + slot.width].reshape(self.rows, *shape)
+            start += slot.width
+        for index, slot in enumerate(layout.labels):
+            if slot.name == name:
+                return self.labels[:, index : index + 1]
+        if layout.weight and layout.weight.name == name and self.weights is not None:
+            return self.weights[:, None]
+        raise KeyError(f"the batch has no slot {name}; {suggest(str(name), self)}")
+
+    def _sparse(self, index: int) -> Ragged:
+        slots = len(self.layout.sparse)
+        if self.offsets is None:
+            return Ragged(self.keys[index::slots].copy(), np.arange(self.rows + 1, dtype=np.int32))
+        return _runs(self.keys, self.offsets[index:-1:slots], self.offsets[index + 1 :: slots])
+
+    def full_offsets(self) -> I32:
+        """`offsets`, spelled out where they are implied."""
+        return (
+            np.arange(len(self.keys) + 1, dtype=np.int32) if self.offsets is None else self.offsets
+        )
+
+    def slice(self, start: int, stop: int) -> "Batch":
+        """A view of rows `start` to `stop`, where 0 <= start <= stop <= rows."""
+        slots = len(self.layout.sparse)
+        keys, offsets, weights, extras = self.keys, self.offsets, self.weights, self.extras
+        if offsets is None:
+            keys = keys[start * slots : stop * slots]
+        else:
+            offsets = offsets[start * slots : stop * slots + 1]
+        if weights is not None:
+            weights = weights[start:stop]
+        if extras:
+            extras = {name: _slice(column, start, stop) for name, column in extras.items()}
+        dense, labels = self.dense[start:stop], self.labels[start:stop]
+        return Batch(self.layout, keys, offsets, dense, labels, weights, extras)
+
+    def take(self, rows: ArrayLike) -> "Batch":
+        """A copy of the rows with these numbers, in this order."""
+        chosen = np.asarray(rows, np.int64)
+        slots = len(self.layout.sparse)
+        cells = (chosen[:, None] * slots + np.arange(slots)).ravel()
+        if self.offsets is None:
+            keys, offsets = self.keys[cells], None
+        else:
+            keys, offsets = take_column(Ragged(self.keys, self.offsets), cells)
+        return Batch(
+            self.layout,
+            keys,
+            offsets,
+            self.dense[chosen],
+            self.labels[chosen],
+            None if self.weights is None else self.weights[chosen],
+            {name: take_column(column, chosen) for name, column in self.extras.items()},
+        )
+
+
+def concatenate(batches: Sequence[Batch]) -> Batch:
+    """A copy of the rows of one or more batches of the same layout."""
+    parts = [batch for batch in batches if batch.rows] or [batches[0]]
+    if all(part.offsets is None for part in parts):
+        keys, offsets = np.concatenate([part.keys for part in parts]), None
+    else:
+        keys, offsets = join_columns([Ragged(part.keys, part.full_offsets()) for part in parts])
+    weights = [part.weights for part in parts if part.weights is not None]
+    return Batch(
+        parts[0].layout,
+        keys,
+        offsets,
+        np.concatenate([part.dense for part in parts]),
+        np.concatenate([part.labels for part in parts]),
+        np.concatenate(weights) if weights else None,
+        {name: join_columns([part.extras[name] for part in parts]) for name in parts[0].extras},
+    )
+
+
+def offsets_of(lengths: ArrayLike) -> I32:
+    """The offsets, from 0, of runs with these lengths."""
+    ends = np.cumsum(lengths, dtype=np.int64)
+    if len(ends) and ends[-1] > VALUES_MAX:
+        raise InputError(f"a batch holds at most {VALUES_MAX:,} keys; use a smaller batch size")
+    offsets = np.zeros(len(ends) + 1, np.int32)
+    offsets[1:] = ends
+    return offsets
+
+
+def take_column(column: Column, rows: I64) -> Any:
+    if isinstance(column, Ragged):
+        return _runs(column.values, column.offsets[rows], column.offsets[rows + 1])
+    return column[rows]
+
+
+def join_columns(columns: Sequence[Any]) -> Any:
+    if not isinstance(columns[0], Ragged):
+        return np.concatenate(columns)
+    offsets = offsets_of(np.concatenate([np.diff(column.offsets) for column in columns]))
+    return Ragged(np.concatenate([values[at[0] : at[-1]] for values, at in columns]), offsets)
+
+
+def _slice(column: Column, start: int, stop: int) -> Column:
+    if isinstance(column, Ragged):
+        return Ragged(column.values, column.offsets[start : stop + 1])
+    return column[start:stop]
+
+
+def _runs(values: NDArray[Any], starts: I32, stops: I32) -> Ragged:
+    lengths = stops - starts
+    offsets = offsets_of(lengths)
+    return Ragged(
+        values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])], offsets
+    )
