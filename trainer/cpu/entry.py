@@ -1,0 +1,139 @@
+"""Gives every kernel the same C signature, so that a table of pointers can call any of them.
+
+An entry takes the address of a record of int64 words, one for each argument. A word holds an
+int, the bits of a float, or the address of a buffer's descriptor: (data, rows, columns).
+"""
+
+import functools
+import inspect
+import platform
+import typing
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.ccallback import CFunc
+from numba.np import arrayobj
+
+from slotrain._native import I64, intrinsic, jit, source_stamp
+from slotrain.trainer.graph.kernel import KERNELS, Kernel
+
+_WORD = ir.IntType(64)
+_FLUSH_DENORMALS = 0x8040
+
+
+def parameter_types(kernel: Kernel) -> list[Any]:
+    def numba_type(annotation: Any) -> Any:
+        if annotation in (int, float):
+            return types.int64 if annotation is int else types.float64
+        _, dtype, axes = typing.get_args(annotation)
+        return types.Array(getattr(types, dtype), axes, "C")
+
+    parameters = inspect.signature(kernel.function).parameters.values()
+    return [numba_type(parameter.annotation) for parameter in parameters]
+
+
+def _word(builder: Any, address: Any, index: int) -> Any:
+    words = builder.inttoptr(address, _WORD.as_pointer())
+    return builder.load(builder.gep(words, [_WORD(index)]))
+
+
+def _unpack(context: Any, builder: Any, kind: Any, word: Any) -> Any:
+    if not isinstance(kind, types.Array):
+        return builder.bitcast(word, context.get_value_type(kind))
+    address, rows, columns = (_word(builder, word, index) for index in range(3))
+    item = _WORD(kind.dtype.bitwidth // 8)
+    array = context.make_array(kind)(context, builder)
+    arrayobj.populate_array(
+        array,
+        data=builder.inttoptr(address, array.data.type),
+        shape=[rows, columns] if kind.ndim == 2 else [builder.mul(rows, columns)],
+        strides=[builder.mul(columns, item), item] if kind.ndim == 2 else [item],
+        itemsize=item,
+        meminfo=None,
+    )
+    return array._getvalue()
+
+
+@intrinsic
+def _call_kernel(typing_context: Any, name: Any, record: Any) -> Any:
+    if not isinstance(name, types.StringLiteral):
+        return None
+    kernel = KERNELS[name.literal_value.partition(" ")[0]]
+    inner = types.void(*parameter_types(kernel))
+    # Sums may be reordered, but NaN and infinity must survive so that we can report them.
+    flags = {"reassoc", "contract", "nsz", "arcp"}
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    compiled = numba.njit(inner, error_model="numpy", fastmath=flags, **options)(kernel.function)
+    result = compiled.overloads[inner.args]
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        unpacked = [
+            _unpack(context, builder, kind, _word(builder, arguments[1], index))
+            for index, kind in enumerate(inner.args)
+        ]
+        context.add_linking_libs([result.library])
+        return context.call_internal(builder, result.fndesc, inner, unpacked)
+
+    return types.void(name, types.int64), emit
+
+
+@functools.cache
+def compiled_entry(kernel: Kernel) -> Any:
+    """Compile a kernel, or load it from the cache. Its code is at `.address`."""
+    # numba's cache keys on what a function closes over, so an edit to the kernel must show there.
+    sources = source_stamp(kernel.function.__code__.co_filename) + source_stamp(__file__)
+    name = f"{kernel.name} {sources.hex()}"
+
+    def entry(record: int) -> None:
+        _call_kernel(name, record)
+
+    entry.__qualname__ = kernel.name
+    function = CFunc(entry, ((types.int64,), types.void), locals={}, options={})
+    function.enable_caching()
+    function.compile()
+    return function
+
+
+@intrinsic
+def _call_entry(typing_context: Any, entry: Any, record: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [_WORD]).as_pointer()
+        builder.call(builder.inttoptr(arguments[0], kind), [arguments[1]])
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
+def _swap_float_mode(typing_context: Any, keep: Any, add: Any) -> Any:
+    """Set x86's control word to `old & keep | add`, and return the old one."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if platform.machine() not in ("x86_64", "AMD64"):
+            return _WORD(0)
+        cell = cgutils.alloca_once(builder, ir.IntType(32))
+        kind = ir.FunctionType(ir.VoidType(), [cell.type])
+        store, load = (
+            cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{name}")
+            for name in ("stmxcsr", "ldmxcsr")
+        )
+        builder.call(store, [cell])
+        old = builder.zext(builder.load(cell), _WORD)
+        new = builder.or_(builder.and_(old, arguments[0]), arguments[1])
+        builder.store(builder.trunc(new, ir.IntType(32)), cell)
+        builder.call(load, [cell])
+        return old
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@jit
+def run_entries(calls: I64) -> None:
+    """Run rows of (entry, record). Denormals, a hundred times slower, read as zero meanwhile."""
+    mode = _swap_float_mode(-1, _FLUSH_DENORMALS)
+    for index in range(len(calls)):
+        _call_entry(calls[index, 0], calls[index, 1])
+    _swap_float_mode(0, mode)

@@ -1,0 +1,214 @@
+"""The matrix product, with bias and relu fused in.
+
+A block of the right-hand matrix is packed into panels that stay in the second-level cache. A tile
+of the result stays in registers while six rows of the left-hand matrix pass along one panel.
+Each element is summed in the order of the inner axis, so it does not depend on the other rows.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from slotrain._native import inline, intrinsic, prefetch
+from slotrain.trainer.cpu.vectors import (
+    FLOAT_BYTES,
+    LANES,
+    REGISTERS,
+    WORD,
+    Vectors,
+    address_of,
+    copy_lanes,
+)
+from slotrain.trainer.graph.kernel import Floats, Matrix
+
+_TILE_ROWS = 6
+_TILE_VECTORS = 4 if REGISTERS == 32 else 2
+_PANEL = _TILE_VECTORS * LANES
+_BLOCK_DEPTH = 512
+_BLOCK_FLOATS = 128 * 1024
+#: Rows of a transposed left-hand matrix that are packed at once: whole tiles and cache lines.
+_STRIP_ROWS = 48
+SCRATCH_FLOATS = _BLOCK_FLOATS + _STRIP_ROWS * _BLOCK_DEPTH + LANES * _PANEL
+
+
+def _tile(width: int) -> Callable[..., Any]:
+    """out = max(start + a @ panel, floor), for a tile that is `width` vectors wide.
+
+    `a`, `start` and `out` are each an address and strides in floats. A short tile repeats its
+    last row. `start` is zero beyond its first `start_columns`.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vectors = Vectors(builder)
+        rows, columns, depth = cgutils.unpack_tuple(builder, arguments[0])
+        a, a_stride, a_step = cgutils.unpack_tuple(builder, arguments[1])
+        start, start_stride, start_columns = cgutils.unpack_tuple(builder, arguments[3])
+        out, out_stride = cgutils.unpack_tuple(builder, arguments[4])
+        panel, floor = arguments[2], vectors.splat(arguments[5])
+        last = builder.sub(rows, WORD(1))
+
+        def row_starts(address: Any, stride: Any) -> list[Any]:
+            clamped = (
+                builder.select(builder.icmp_signed("<", WORD(row), last), WORD(row), last)
+                for row in range(_TILE_ROWS)
+            )
+            return [vectors.at(address, builder.mul(row, stride)) for row in clamped]
+
+        def cells(address: Any, stride: Any, count: Any) -> list[tuple[Any, Any]]:
+            return [
+                (vectors.at(row, vector * LANES), vectors.first_lanes(count, vector * LANES))
+                for row in row_starts(address, stride)
+                for vector in range(width)
+            ]
+
+        sums = [
+            cgutils.alloca_once_value(builder, vectors.load(*cell))
+            for cell in cells(start, start_stride, start_columns)
+        ]
+        a_rows = row_starts(a, a_stride)
+        with cgutils.for_range(builder, depth) as loop:
+            line = vectors.at(panel, loop.index, _PANEL)
+            right = [vectors.load(vectors.at(line, vector * LANES)) for vector in range(width)]
+            along = builder.mul(loop.index, a_step)
+            for row, a_row in enumerate(a_rows):
+                pointer = builder.inttoptr(vectors.at(a_row, along), ir.FloatType().as_pointer())
+                left = vectors.splat(builder.load(pointer))
+                for total, factor in zip(sums[row * width :], right, strict=False):
+                    builder.store(vectors.multiply_add(left, factor, builder.load(total)), total)
+        for total, cell in zip(sums, cells(out, out_stride, columns), strict=True):
+            value = builder.load(total)
+            below = builder.fcmp_ordered("<", value, floor)  # false for NaN, which so survives
+            vectors.store(builder.select(below, floor, value), *cell)
+        return context.get_dummy_value()
+
+    def typer(
+        typing_context: Any, size: Any, a: Any, b: Any, start: Any, out: Any, low: Any
+    ) -> Any:
+        three, two = types.UniTuple(types.int64, 3), types.UniTuple(types.int64, 2)
+        return types.void(three, three, types.int64, three, two, types.float32), emit
+
+    return intrinsic(typer)
+
+
+_whole_tile = _tile(_TILE_VECTORS)
+_half_tile = _tile(_TILE_VECTORS // 2)
+
+
+@intrinsic
+def _transpose_square(
+    typing_context: Any, target: Any, source: Any, stride: Any, rows: Any, columns: Any
+) -> Any:
+    """Write a square of floats, zero beyond `rows` and `columns`, transposed into a panel."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vectors = Vectors(builder)
+        target, source, stride, rows, columns = arguments
+        square = []
+        for row in range(LANES):
+            count = builder.select(builder.icmp_signed("<", WORD(row), rows), columns, WORD(0))
+            square.append(vectors.load(vectors.at(source, stride, row), vectors.first_lanes(count)))
+        half = LANES // 2
+        zipped = [lane // 2 + lane % 2 * LANES for lane in range(LANES)]
+        for _ in range(LANES.bit_length() - 1):  # this many perfect shuffles are a transpose
+            square = [
+                vectors.shuffle(square[row], square[row + half], [lane + skip for lane in zipped])
+                for row in range(half)
+                for skip in (0, half)
+            ]
+        for row, value in enumerate(square):
+            vectors.store(value, vectors.at(target, row * _PANEL))
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 5), emit
+
+
+@inline
+def _pack_right(
+    target: int, source: int, stride: int, depth: int, columns: int, transposed: int
+) -> None:
+    """Panel p holds the columns from p * _PANEL on, as `depth` lines of _PANEL floats."""
+    padded = -(-columns // _PANEL) * _PANEL
+    if transposed:
+        # A panel's last square may spill into the next panel, which is written after it.
+        for first in range(0, padded, _PANEL):
+            for line in range(0, depth, LANES):
+                for column in range(first, first + _PANEL, LANES):
+                    _transpose_square(
+                        target + (first * depth + line * _PANEL + column - first) * FLOAT_BYTES,
+                        source + (column * stride + line) * FLOAT_BYTES,
+                        stride,
+                        columns - column,
+                        depth - line,
+                    )
+        return
+    for line in range(depth):
+        for column in range(0, padded, LANES):
+            within = column % _PANEL
+            copy_lanes(
+                target + ((column - within) * depth + line * _PANEL + within) * FLOAT_BYTES,
+                LANES,
+                source + (line * stride + column) * FLOAT_BYTES,
+                columns - column,
+            )
+
+
+@inline
+def _pack_strip(target: int, source: int, stride: int, depth: int, rows: int) -> None:
+    """Copy `rows` columns of a matrix, whose own stride would make its lines evict each other."""
+    for line in range(depth):
+        for row in range(0, _STRIP_ROWS, LANES):
+            place = source + (line * stride + row) * FLOAT_BYTES
+            prefetch(place + 16 * stride * FLOAT_BYTES)
+            copy_lanes(target + (line * _STRIP_ROWS + row) * FLOAT_BYTES, LANES, place, rows - row)
+
+
+@inline
+def gemm(
+    out: Matrix,
+    a: Matrix,
+    b: Matrix,
+    bias: Floats,
+    scratch: Floats,
+    a_transposed: int,
+    b_transposed: int,
+    relu: int,
+) -> None:
+    """out = a @ b + bias, where an empty bias is zero."""
+    rows, columns = out.shape
+    inner = a.shape[0] if a_transposed else a.shape[1]
+    panels = address_of(scratch)
+    strip = panels + (_BLOCK_FLOATS + LANES * _PANEL) * FLOAT_BYTES
+    for k in range(0, max(inner, 1), _BLOCK_DEPTH):
+        depth = min(_BLOCK_DEPTH, inner - k)
+        floor = np.float32(0.0 if relu and k + depth == inner else -np.inf)
+        block_columns = _BLOCK_FLOATS // max(depth, 1) // _PANEL * _PANEL
+        for block in range(0, columns, block_columns):
+            block_end = min(block + block_columns, columns)
+            corner = block * b.shape[1] + k if b_transposed else k * b.shape[1] + block
+            right = address_of(b) + corner * FLOAT_BYTES
+            _pack_right(panels, right, b.shape[1], depth, block_end - block, b_transposed)
+            for i in range(0, rows, _TILE_ROWS):
+                if a_transposed:
+                    if i % _STRIP_ROWS == 0:
+                        source = address_of(a) + (k * rows + i) * FLOAT_BYTES
+                        _pack_strip(strip, source, rows, depth, rows - i)
+                    left = (strip + i % _STRIP_ROWS * FLOAT_BYTES, 1, _STRIP_ROWS)
+                else:
+                    left = (address_of(a) + (i * inner + k) * FLOAT_BYTES, inner, 1)
+                for j in range(block, block_end, _PANEL):
+                    width = min(_PANEL, block_end - j)
+                    target = address_of(out) + (i * columns + j) * FLOAT_BYTES
+                    if k:
+                        start = (target, columns, width)
+                    else:
+                        start = (address_of(bias) + j * FLOAT_BYTES, 0, width if len(bias) else 0)
+                    panel = panels + (j - block) * depth * FLOAT_BYTES
+                    size = (rows - i, width, depth)
+                    if width > _PANEL // 2:
+                        _whole_tile(size, left, panel, start, (target, columns), floor)
+                    else:
+                        _half_tile(size, left, panel, start, (target, columns), floor)

@@ -1,0 +1,139 @@
+"""Readies a batch for a step: finds its distinct keys, once, for the pull and the push alike."""
+
+import numpy as np
+
+from slotrain._native import F32, I32, I64, U64, jit
+from slotrain.dataset.batch import Batch
+from slotrain.dataset.slots import Layout
+from slotrain.pserver.store import Keys
+from slotrain.trainer.cpu.program import aligned_zeros
+from slotrain.trainer.graph.graph import Graph
+
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+_NO_OFFSETS = np.zeros(0, np.int32)
+
+
+@jit
+def _index_keys(
+    keys: U64,
+    batch_offsets: I32,
+    labels: F32,
+    slots: int,
+    members: I32,
+    tables: I32,
+    offsets: I32,
+    places: I32,
+    cells: I32,
+    values: U64,
+    shows: F32,
+    clicks: F32,
+    starts: I64,
+    row_starts: I64,
+) -> None:
+    """List each table's keys in the order in which its slots first show them.
+
+    A table is (its slots' range in `members`, its width, an earlier table with its keys or -1).
+    """
+    rows = len(labels)
+    base = batch_offsets[0] if len(batch_offsets) else 0
+    for i in range(rows * slots + 1):
+        offsets[i] = batch_offsets[i] - base if len(batch_offsets) else i
+    end = 0
+    for table in range(len(tables)):
+        start, twin = end, tables[table, 3]
+        if twin >= 0:
+            for i in range(starts[twin], starts[twin + 1]):
+                values[end], shows[end], clicks[end] = values[i], shows[i], clicks[i]
+                end += 1
+        else:
+            own = members[tables[table, 0] : tables[table, 1]]
+            count = 0
+            for slot in own:
+                for row in range(rows):
+                    count += offsets[row * slots + slot + 1] - offsets[row * slots + slot]
+            bits = 1
+            while 1 << bits < 4 * count:
+                bits += 1
+            for cell in range(1 << bits):
+                cells[cell] = -1
+            for slot in own:
+                for row in range(rows):
+                    click = labels[row, 0] if labels.shape[1] else np.float32(0)
+                    for i in range(offsets[row * slots + slot], offsets[row * slots + slot + 1]):
+                        key = keys[base + i]
+                        folded = (key ^ (key >> np.uint64(32))) * np.uint64(_GOLDEN_RATIO)
+                        cell = np.int64(folded >> np.uint64(64 - bits))
+                        while cells[cell] >= 0 and values[cells[cell]] != key:
+                            cell = (cell + 1) & ((1 << bits) - 1)
+                        found = cells[cell]
+                        if found < 0:
+                            cells[cell] = found = end
+                            values[end], shows[end], clicks[end] = key, 0, 0
+                            end += 1
+                        shows[found] += 1
+                        clicks[found] += click
+                        places[i] = found - start
+        starts[table + 1] = end
+        row_starts[table + 1] = row_starts[table] + (end - start) * tables[table, 2]
+
+
+class Stage:
+    """One batch with its keys, their pulled rows and their gradients. Buffers grow by doubling."""
+
+    def __init__(self, graph: Graph, layout: Layout) -> None:
+        self._slots = len(layout.sparse)
+        members: list[int] = []
+        tables = []
+        first_of_space: dict[str, int] = {}
+        for number, table in enumerate(graph.tables):
+            first, begin = first_of_space.setdefault(table.key_space, number), len(members)
+            if first == number:
+                spaces = (slot.table or slot.name for slot in layout.sparse)
+                members += [slot for slot, space in enumerate(spaces) if space == table.key_space]
+            tables.append((begin, len(members), table.width, -1 if first == number else first))
+        self._members = np.array(members, np.int32)
+        self._tables = np.array(tables, np.int32).reshape(-1, 4)
+        widths = [[t.width for t in graph.tables if t.key_space == s] for s in first_of_space]
+        self._tables_per_key = max(map(len, widths), default=0)
+        self._floats_per_key = max(map(sum, widths), default=0)
+        self._starts = np.zeros(len(tables) + 1, np.int64)
+        self.row_starts = np.zeros(len(tables) + 1, np.int64)
+        self.offsets = np.zeros(1, np.int32)
+        self._reserve(0)
+
+    def load(self, batch: Batch) -> None:
+        self.batch = batch
+        cells = batch.rows * self._slots
+        count = cells if batch.offsets is None else int(batch.offsets[cells] - batch.offsets[0])
+        if count > len(self.places):
+            self._reserve(max(count, 2 * len(self.places)))
+        if cells >= len(self.offsets):
+            self.offsets = np.zeros(2 * cells + 1, np.int32)
+        _index_keys(
+            batch.keys,
+            _NO_OFFSETS if batch.offsets is None else batch.offsets,
+            batch.labels,
+            self._slots,
+            self._members,
+            self._tables,
+            self.offsets,
+            self.places,
+            self._cells,
+            self._values,
+            self._shows,
+            self._clicks,
+            self._starts,
+            self.row_starts,
+        )
+        distinct, floats = self._starts[-1], self.row_starts[-1]
+        self.keys = Keys(self._values[:distinct], self._starts)
+        self.shows, self.clicks = self._shows[:distinct], self._clicks[:distinct]
+        self.rows, self.gradients = self._rows[:floats], self._gradients[:floats]
+
+    def _reserve(self, keys: int) -> None:
+        self.places = np.zeros(keys, np.int32)
+        self._cells = np.zeros(8 * keys + 2, np.int32)
+        self._values = np.zeros(keys * self._tables_per_key, np.uint64)
+        self._shows, self._clicks = np.zeros((2, keys * self._tables_per_key), np.float32)
+        self._rows = aligned_zeros(keys * self._floats_per_key)
+        self._gradients = aligned_zeros(keys * self._floats_per_key)

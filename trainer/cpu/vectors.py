@@ -1,0 +1,122 @@
+"""Float32 vectors as wide as the host's registers, for kernels that LLVM would not vectorise well.
+
+Addresses are integers, in bytes.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, codegen, config
+
+from slotrain._native import inline, intrinsic
+
+_FEATURES = (
+    codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+).split(",")
+LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+REGISTERS = 32 if {"+avx512f", "+neon"} & set(_FEATURES) else 16
+FLOAT_BYTES = 4
+
+WORD = ir.IntType(64)
+_INT = ir.IntType(32)
+VECTOR = ir.VectorType(ir.FloatType(), LANES)
+ZEROS = VECTOR(None)
+
+
+class Vectors:
+    """Writes vector instructions with an llvmlite builder."""
+
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
+
+    def at(self, address: Any, floats: Any, times: int = 1) -> Any:
+        """The address `floats * times` floats further on."""
+        floats = WORD(floats) if isinstance(floats, int) else floats
+        return self.builder.add(address, self.builder.mul(floats, WORD(times * FLOAT_BYTES)))
+
+    def shuffle(self, first: Any, second: Any, lanes: list[int]) -> Any:
+        return self.builder.shuffle_vector(first, second, ir.VectorType(_INT, LANES)(lanes))
+
+    def splat(self, scalar: Any) -> Any:
+        empty = ir.VectorType(scalar.type, LANES)(ir.Undefined)
+        return self.shuffle(self.builder.insert_element(empty, scalar, _INT(0)), empty, [0] * LANES)
+
+    def first_lanes(self, count: Any, skipped: int = 0) -> Any:
+        """A mask of the lanes that lie below `count`, for a vector that starts at `skipped`."""
+        lanes = ir.VectorType(_INT, LANES)(list(range(skipped, skipped + LANES)))
+        return self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(count, _INT)))
+
+    def load(self, address: Any, mask: Any = None) -> Any:
+        """Lanes outside the mask are zero, and their memory is not touched."""
+        pointer = self.builder.inttoptr(address, VECTOR.as_pointer())
+        if mask is None:
+            return self.builder.load(pointer, align=FLOAT_BYTES)
+        name = f"llvm.masked.load.v{LANES}f32.p0"
+        return self._call(name, VECTOR, pointer, _INT(FLOAT_BYTES), mask, ZEROS)
+
+    def store(self, value: Any, address: Any, mask: Any = None) -> None:
+        pointer = self.builder.inttoptr(address, VECTOR.as_pointer())
+        if mask is None:
+            self.builder.store(value, pointer, align=FLOAT_BYTES)
+        else:
+            name = f"llvm.masked.store.v{LANES}f32.p0"
+            self._call(name, ir.VoidType(), value, pointer, _INT(FLOAT_BYTES), mask)
+
+    def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
+        return self._call(f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, c)
+
+    def _call(self, name: str, result: Any, *arguments: Any) -> Any:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return self.builder.call(function, arguments)
+
+
+@intrinsic
+def address_of(typing_context: Any, array: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        return builder.ptrtoint(data, WORD)
+
+    return types.int64(array), emit
+
+
+@intrinsic
+def copy_lanes(typing_context: Any, target: Any, written: Any, source: Any, read: Any) -> Any:
+    """Read up to a vector of floats, pad them with zeros, and write up to a vector of them."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vectors = Vectors(builder)
+        target, written, source, read = arguments
+        value = vectors.load(source, vectors.first_lanes(read))
+        vectors.store(value, target, vectors.first_lanes(written))
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 4), emit
+
+
+@intrinsic
+def _add_lanes(typing_context: Any, target: Any, source: Any, count: Any, scale: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vectors = Vectors(builder)
+        target, source, count, scale = arguments
+        mask = vectors.first_lanes(count)
+        addend, total = vectors.load(source, mask), vectors.load(target, mask)
+        vectors.store(vectors.multiply_add(addend, vectors.splat(scale), total), target, mask)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int64, types.float32), emit
+
+
+@inline
+def copy_floats(target: int, source: int, count: int) -> None:
+    for done in range(0, count, LANES):
+        left = count - done
+        copy_lanes(target + done * FLOAT_BYTES, left, source + done * FLOAT_BYTES, left)
+
+
+@inline
+def add_floats(target: int, source: int, count: int, scale: float) -> None:
+    """target[:count] += scale * source[:count]"""
+    for done in range(0, count, LANES):
+        _add_lanes(target + done * FLOAT_BYTES, source + done * FLOAT_BYTES, count - done, scale)

@@ -1,0 +1,1 @@
+"""A model as data: traced from its forward function, and planned into kernel calls."""

@@ -1,0 +1,114 @@
+"""The traced graph. It is plain data, so a saved model needs neither its source nor a pickle."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
+
+from slotrain.errors import InputError
+
+if TYPE_CHECKING:
+    from slotrain.trainer.graph.plan import Buffer, Plan, Value
+
+#: Given the gradient of an op's output, which it may overwrite, emits the calls for its inputs'.
+Backward: TypeAlias = Callable[["Buffer"], None]
+
+
+@dataclass(frozen=True)
+class Op:
+    """A subclass is a frozen dataclass. Its name and fields are saved with every model."""
+
+    registry: ClassVar[dict[str, type["Op"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Op.registry[cls.__name__] = cls
+
+    def emit(self, plan: "Plan", out: "Value", inputs: Sequence["Value"]) -> Backward | None:
+        """Emit the calls that fill `out`, and return the op's gradient if it has one."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Node:
+    op: Op
+    inputs: tuple[int, ...]
+    #: Without the leading axis of rows, which a node has if it is `per_row`.
+    shape: tuple[int, ...]
+    per_row: bool
+
+
+@dataclass(frozen=True)
+class Parameter:
+    shape: tuple[int, ...]
+    init: Literal["glorot", "uniform", "normal", "constant"]
+    #: The bound, the deviation or the value; for glorot, a gain.
+    scale: float
+    #: False for statistics that an op keeps up itself.
+    trained: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Table:
+    """The rows of one embedding for one key space."""
+
+    embedding: str
+    key_space: str
+    width: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.embedding}/{self.key_space}"
+
+
+@dataclass
+class Graph:
+    """Nodes in an order in which they can run. A node is known by its index."""
+
+    nodes: list[Node] = field(default_factory=list)
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    tables: list[Table] = field(default_factory=list)
+    loss: int | None = None
+    #: By label, the model's raw output for it.
+    logits: dict[str, int] = field(default_factory=dict)
+    #: Tensors that a caller can fetch.
+    names: dict[str, int] = field(default_factory=dict)
+
+    def needed_for(self, outputs: Iterable[int]) -> list[int]:
+        needed = set(outputs)
+        for index in reversed(range(len(self.nodes))):
+            if index in needed:
+                needed.update(self.nodes[index].inputs)
+        return sorted(needed)
+
+    def to_json(self) -> dict[str, Any]:
+        content = dataclasses.asdict(self)
+        for saved, node in zip(content["nodes"], self.nodes, strict=True):
+            saved["settings"], saved["op"] = saved["op"], type(node.op).__name__
+        return content
+
+    @staticmethod
+    def from_json(content: dict[str, Any]) -> "Graph":
+        def node(op: str, settings: dict[str, Any], **rest: Any) -> Node:
+            if op not in Op.registry:
+                raise InputError(f"the model uses the op {op}, which needs a newer slotrain")
+            return Node(Op.registry[op](**_frozen(settings)), **_frozen(rest))
+
+        return Graph(
+            [node(**saved) for saved in content["nodes"]],
+            {name: Parameter(**_frozen(saved)) for name, saved in content["parameters"].items()},
+            [Table(**saved) for saved in content["tables"]],
+            content["loss"],
+            content["logits"],
+            content["names"],
+        )
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _frozen(item) for name, item in value.items()}
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

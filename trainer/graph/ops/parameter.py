@@ -1,0 +1,60 @@
+"""Dense parameters, which are views of one flat buffer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from slotrain.trainer.graph.graph import Op, Parameter
+from slotrain.trainer.graph.plan import Plan, Value, parameter_offsets
+from slotrain.trainer.graph.tensor import ModelError, Tensor, apply, current_trace
+
+#: A constant, "glorot", ("uniform", bound) or ("normal", deviation).
+Init: TypeAlias = float | Literal["glorot"] | tuple[Literal["uniform", "normal"], float]
+
+_MAX_PARAMETER_SIZE = 2**28
+
+
+@dataclass(frozen=True)
+class ReadParameter(Op):
+    name: str
+
+    def emit(self, plan: Plan, out: Value, inputs: Sequence[Value]) -> None:
+        out.trained = plan.graph.parameters[self.name].trained
+        offset = parameter_offsets(plan.graph, out.trained)[0][self.name]
+        base = plan.weights if out.trained else plan.statistics
+        out.data = replace(out.data, base=base, offset=offset)
+        if out.trained:
+            out.gradient_home = replace(out.data, base=plan.weight_gradients)
+
+
+def parameter(
+    name: str, shape: Sequence[int], init: Init = "glorot", trained: bool = True
+) -> Tensor:
+    """A dense parameter. Asking for one name twice shares it."""
+    if not all(type(size) is int and size > 0 for size in shape):
+        raise ModelError(f"the sizes of {name} must be positive whole numbers, not {list(shape)}")
+    if math.prod(shape) > _MAX_PARAMETER_SIZE:
+        raise ModelError(
+            f"{name} {list(shape)} is over the limit of {_MAX_PARAMETER_SIZE:,} numbers"
+        )
+    match init:
+        case "glorot":
+            declared = Parameter(tuple(shape), "glorot", 1.0, trained)
+        case ("uniform" | "normal" as kind, int() | float() as scale):
+            declared = Parameter(tuple(shape), kind, float(scale), trained)
+        case int() | float():
+            declared = Parameter(tuple(shape), "constant", float(init), trained)
+        case _:
+            raise ModelError(
+                f"{name} cannot start as {init!r}; give a number, 'glorot',"
+                " ('uniform', bound) or ('normal', deviation)"
+            )
+    graph = current_trace().graph
+    if graph.parameters.setdefault(name, declared) != declared:
+        earlier = list(graph.parameters[name].shape)
+        raise ModelError(f"{name} already exists, with the shape {earlier} or another start")
+    for index, node in enumerate(graph.nodes):
+        if node.op == ReadParameter(name):
+            return Tensor(graph, index)
+    return apply(ReadParameter(name), [], shape, per_row=False)

@@ -1,0 +1,1 @@
+"""Measures of a model, which merge across workers."""

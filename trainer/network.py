@@ -1,0 +1,116 @@
+"""A model on a device: its dense parameters, and the programs that train and score with them."""
+
+import math
+import zlib
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from slotrain._native import F32
+from slotrain.dataset.slots import Layout
+from slotrain.errors import InputError, SlotrainError
+from slotrain.trainer.cpu.program import Program, aligned_zeros
+from slotrain.trainer.cpu.staging import Stage
+from slotrain.trainer.graph.graph import Graph, Parameter
+from slotrain.trainer.graph.ops.parameter import ReadParameter
+from slotrain.trainer.graph.plan import Plan, parameter_offsets
+
+
+def named_views(graph: Graph, flat: F32, trained: bool = True) -> dict[str, F32]:
+    """Each parameter's part of a flat buffer, in its shape."""
+    return {
+        name: flat[offset:][: graph.parameters[name].size].reshape(graph.parameters[name].shape)
+        for name, offset in parameter_offsets(graph, trained)[0].items()
+    }
+
+
+def _first_value(name: str, parameter: Parameter, seed: int) -> F32:
+    random = np.random.default_rng([seed % 2**64, zlib.crc32(name.encode())])
+    shape, scale = parameter.shape, parameter.scale
+    if parameter.init == "constant":
+        return np.full(shape, scale, np.float32)
+    if parameter.init == "normal":
+        return random.normal(0, scale, shape).astype(np.float32)
+    if parameter.init == "glorot":
+        scale *= math.sqrt(6 / sum((1, 1, *shape)[-2:]))
+    return random.uniform(-scale, scale, shape).astype(np.float32)
+
+
+class Network:
+    def __init__(self, graph: Graph, layout: Layout, seed: int) -> None:
+        self.graph, self.layout = graph, layout
+        self.weights = aligned_zeros(parameter_offsets(graph, trained=True)[1])
+        self.gradients = aligned_zeros(len(self.weights))
+        self.statistics = aligned_zeros(parameter_offsets(graph, trained=False)[1])
+        #: Views, by name, of the weights and the statistics.
+        self.parameters = named_views(graph, self.weights)
+        self.parameters |= named_views(graph, self.statistics, trained=False)
+        self.assign({name: _first_value(name, p, seed) for name, p in graph.parameters.items()})
+        self.seed = seed
+
+    def assign(self, values: Mapping[str, F32]) -> None:
+        for name, value in values.items():
+            if value.shape != self.parameters[name].shape:
+                shapes = list(self.parameters[name].shape), list(value.shape)
+                raise InputError("{} has the shape {}, not {}".format(name, *shapes))
+            self.parameters[name][...] = value
+
+    def stage(self) -> Stage:
+        return Stage(self.graph, self.layout)
+
+    def compile(self, outputs: Iterable[int], training: bool) -> "Pass":
+        return Pass(self, Plan(self.graph, self.layout, outputs, training))
+
+
+class Pass:
+    """Computes some nodes for a batch and, in training, the gradients of the loss."""
+
+    def __init__(self, network: Network, plan: Plan) -> None:
+        self._plan, self._graph = plan, network.graph
+        self._program = Program(plan)
+        self._clock = np.array([network.seed % 2**63, 0, 0], np.int64)
+        self._share = np.ones(1, np.float32)
+        for buffer, array in (
+            (plan.weights, network.weights),
+            (plan.weight_gradients, network.gradients),
+            (plan.statistics, network.statistics),
+            (plan.clock, self._clock),
+            (plan.share, self._share),
+        ):
+            self._program.bind(buffer, array)
+
+    def run(self, stage: Stage, step: int = 0, first_row: int = 0, share: float = 1.0) -> None:
+        """The stage's rows must have been pulled. `share` is the batch's part of the step."""
+        plan, batch, bind = self._plan, stage.batch, self._program.bind
+        self._program.set_rows(batch.rows)
+        bind(plan.dense, batch.dense)
+        bind(plan.labels, batch.labels)
+        if batch.weights is not None:
+            bind(plan.row_weights, batch.weights[:, None])
+        bind(plan.offsets, stage.offsets)
+        bind(plan.places, stage.places)
+        bind(plan.rows, stage.rows)
+        bind(plan.row_gradients, stage.gradients)
+        bind(plan.row_starts, stage.row_starts)
+        self._clock[1:] = step, first_row
+        self._share[0] = share
+        self._program.run()
+
+    def value(self, node: int) -> F32:
+        """A view of a node's value, valid until the next run."""
+        value = self._plan.values[node]
+        array = self._program.array(value.data)
+        return array.reshape((len(array), *value.shape) if value.data.per_row else value.shape)
+
+    def not_finite(self, step: int) -> SlotrainError:
+        """The error for a loss that is not finite, which names where the trouble began."""
+        index = next(node for node in self._plan.values if not np.isfinite(self.value(node)).all())
+        node = self._graph.nodes[index]
+        sources = (self._graph.nodes[source].op for source in (index, *node.inputs))
+        names = [op.name for op in sources if isinstance(op, ReadParameter)]
+        place = type(node.op).__name__ + (f" ({', '.join(names)})" if names else "")
+        return SlotrainError(
+            f"the loss is not finite at step {step}. The first op to give such a value was"
+            f" {place}. Lower train.optimizer.lr, set train.optimizer.clip_norm, or give large"
+            " dense slots a transform"
+        )
