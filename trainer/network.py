@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,6 +15,16 @@ from slotrain.trainer.cpu.staging import Stage
 from slotrain.trainer.graph.graph import Graph, Parameter
 from slotrain.trainer.graph.ops.parameter import ReadParameter
 from slotrain.trainer.graph.plan import Plan, parameter_offsets
+
+
+@dataclass(frozen=True)
+class DenseState:
+    """The dense side of a model, by parameter name."""
+
+    parameters: dict[str, F32]
+    #: The optimizer's state, as PARAMETER/KIND, and the updates that it has made.
+    moments: dict[str, F32] = field(default_factory=dict)
+    updates: int = 0
 
 
 def named_views(graph: Graph, flat: F32, trained: bool = True) -> dict[str, F32]:
@@ -101,6 +112,15 @@ class Pass:
         value = self._plan.values[node]
         array = self._program.array(value.data)
         return array.reshape((len(array), *value.shape) if value.data.per_row else value.shape)
+
+    def loss(self) -> float:
+        assert self._graph.loss is not None
+        return float(self.value(self._graph.loss).item())
+
+    def logits(self) -> dict[str, F32]:
+        """By label: a view of [rows, outputs]."""
+        values, array = self._plan.values, self._program.array
+        return {label: array(values[node].data) for label, node in self._graph.logits.items()}
 
     def not_finite(self, step: int) -> SlotrainError:
         """The error for a loss that is not finite, which names where the trouble began."""

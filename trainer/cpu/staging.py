@@ -62,7 +62,7 @@ def _index_keys(
                     for i in range(offsets[row * slots + slot], offsets[row * slots + slot + 1]):
                         key = keys[base + i]
                         folded = (key ^ (key >> np.uint64(32))) * np.uint64(_GOLDEN_RATIO)
-                        cell = np.int64(folded >> np.uint64(64 - bits))
+                        cell = int(np.int64(folded >> np.uint64(64 - bits)))
                         while cells[cell] >= 0 and values[cells[cell]] != key:
                             cell = (cell + 1) & ((1 << bits) - 1)
                         found = cells[cell]
@@ -75,6 +75,21 @@ def _index_keys(
                         places[i] = found - start
         starts[table + 1] = end
         row_starts[table + 1] = row_starts[table] + (end - start) * tables[table, 2]
+
+
+@jit
+def _count_unseen(tables: I32, starts: I64, shows: F32, rows: F32) -> tuple[float, float]:
+    total = unseen = 0.0
+    end = 0
+    for table in range(len(tables)):
+        for key in range(starts[table], starts[table + 1]):
+            start, end = end, end + tables[table, 2]
+            while start < end and rows[start] == 0:
+                start += 1
+            if tables[table, 3] < 0:
+                total += shows[key]
+                unseen += shows[key] if start == end else 0
+    return total, unseen
 
 
 class Stage:
@@ -129,6 +144,10 @@ class Stage:
         self.keys = Keys(self._values[:distinct], self._starts)
         self.shows, self.clicks = self._shows[:distinct], self._clicks[:distinct]
         self.rows, self.gradients = self._rows[:floats], self._gradients[:floats]
+
+    def count_unseen(self) -> tuple[float, float]:
+        """After a pull: the occurrences of keys, and those of keys that read as zeros."""
+        return _count_unseen(self._tables, self._starts, self.shows, self.rows)
 
     def _reserve(self, keys: int) -> None:
         self.places = np.zeros(keys, np.int32)

@@ -1,0 +1,83 @@
+"""Running measures of one label's logits. Each is a set of sums, so merging is adding."""
+
+import math
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from slotrain._native import F32, F64, jit
+from slotrain.dataset.slots import Slot
+
+#: A measure is None where it is undefined, such as AUC with one class.
+Report: TypeAlias = dict[str, Any]
+
+#: Bins are even in the logit, so that tiny probabilities are told apart as well as any.
+_LOGIT_LIMIT = 24.0
+_WEIGHT, _LOSS, _PREDICTED, _ACTUAL = range(4)
+
+
+def scores(label: Slot, logits: F32) -> F64:
+    """What a user is told for [rows, outputs] logits: probabilities, or the predicted number."""
+    values = logits.astype(np.float64)
+    if label.continuous:
+        return values
+    if label.classes:
+        return np.exp(values - np.logaddexp.reduce(values, axis=1, keepdims=True))  # type: ignore[no-any-return]
+    return np.exp(-np.logaddexp(0, -values))  # type: ignore[no-any-return]
+
+
+def _ratio(numerator: float, denominator: float) -> float | None:
+    return float(numerator / denominator) if denominator > 0 else None
+
+
+@jit
+def _add_binary(histogram: F64, sums: F64, logits: F32, labels: F32, weights: F32) -> None:
+    bins = len(histogram)
+    for row in range(len(logits)):
+        logit, label, weight = np.float64(logits[row]), labels[row], np.float64(weights[row])
+        place = (logit + _LOGIT_LIMIT) * (bins / (2 * _LOGIT_LIMIT))
+        cell = int(min(place, bins - 1)) if place > 0 else 0
+        histogram[cell, 0] += weight * (1 - label)
+        histogram[cell, 1] += weight * label
+        tail = math.exp(-abs(logit))
+        sums[_WEIGHT] += weight
+        sums[_LOSS] += weight * (max(logit, 0.0) - label * logit + math.log1p(tail))
+        sums[_PREDICTED] += weight * (1.0 if logit > 0 else tail) / (1 + tail)
+        sums[_ACTUAL] += weight * label
+
+
+class LabelMetrics:
+    def __init__(self, label: Slot, bins: int) -> None:
+        self._label = label
+        self._sums = np.zeros(4)
+        self._histogram = np.zeros((0 if label.classes or label.continuous else bins, 2))
+
+    def add(self, logits: F32, labels: F32, weights: F32) -> None:
+        """`logits` is [rows, outputs]; the others are contiguous vectors."""
+        if len(self._histogram):
+            _add_binary(self._histogram, self._sums, logits.reshape(-1), labels, weights)
+        elif self._label.continuous:
+            predicted = logits[:, 0].astype(np.float64)
+            columns = np.ones(len(labels)), (predicted - labels) ** 2, predicted, labels
+            self._sums += np.stack(columns) @ weights
+        else:
+            right = np.take_along_axis(logits, labels.astype(np.int64)[:, None], axis=1)[:, 0]
+            losses = np.logaddexp.reduce(logits.astype(np.float64), axis=1) - right
+            hits = logits.argmax(axis=1) == labels
+            self._sums[:3] += np.stack([np.ones(len(labels)), losses, hits]) @ weights
+
+    def merge(self, other: Self) -> None:
+        self._sums += other._sums
+        self._histogram += other._histogram
+
+    def report(self) -> Report:
+        weight, loss, predicted, actual = self._sums
+        if self._label.classes:
+            return {"accuracy": _ratio(predicted, weight), "logloss": _ratio(loss, weight)}
+        calibration = _ratio(predicted, actual)
+        if self._label.continuous:
+            return {"rmse": _ratio(math.sqrt(loss), math.sqrt(weight)), "calibration": calibration}
+        negatives, positives = self._histogram.T
+        wins = (positives * (negatives.cumsum() - negatives / 2)).sum()
+        auc = _ratio(wins, positives.sum() * negatives.sum())
+        return {"auc": auc, "logloss": _ratio(loss, weight), "calibration": calibration}
