@@ -51,6 +51,16 @@ class Batch:
     def rows(self) -> int:
         return len(self.dense)
 
+    @property
+    def key_count(self) -> int:
+        return len(self.keys) if self.offsets is None else int(self.offsets[-1] - self.offsets[0])
+
+    @property
+    def size_bytes(self) -> int:
+        """Roughly what a copy of these rows would take, extras aside."""
+        offsets_bytes = 0 if self.offsets is None else self.offsets.nbytes
+        return 8 * self.key_count + offsets_bytes + self.dense.nbytes + self.labels.nbytes
+
     @classmethod
     def empty(cls, layout: Layout) -> "Batch":
         """A batch of no rows."""
@@ -160,11 +170,15 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
     )
 
 
+def check_values(count: int) -> None:
+    if count > VALUES_MAX:
+        raise InputError(f"a batch holds at most {VALUES_MAX:,} keys; use a smaller batch size")
+
+
 def offsets_of(lengths: ArrayLike) -> I32:
     """The offsets, from 0, of runs with these lengths."""
     ends = np.cumsum(lengths, dtype=np.int64)
-    if len(ends) and ends[-1] > VALUES_MAX:
-        raise InputError(f"a batch holds at most {VALUES_MAX:,} keys; use a smaller batch size")
+    check_values(ends[-1] if len(ends) else 0)
     offsets = np.zeros(len(ends) + 1, np.int32)
     offsets[1:] = ends
     return offsets

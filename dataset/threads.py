@@ -1,0 +1,146 @@
+"""The one queue, the one prefetcher and the one parallel map.
+
+All threads are daemons, so that a stalled source cannot keep the process from ending.
+"""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, TypeVar
+
+from slotrain.errors import InputError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class EOFException(EOFError):
+    """The pass has no more data."""
+
+
+class BlockingQueue(Generic[Item]):
+    """A bounded queue for one pass over some data."""
+
+    def __init__(self, capacity: int) -> None:
+        if capacity < 1:
+            raise InputError(f"capacity must be at least 1, not {capacity}")
+        self._capacity = capacity
+        self._items: deque[Item] = deque()
+        self._changed = threading.Condition()
+        self._closed = False
+        self._fault: BaseException | None = None
+
+    def push(self, item: Item) -> bool:
+        """Add an item, waiting for room. False means that the queue is closed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or len(self._items) < self._capacity)
+            if not self._closed:
+                self._items.append(item)
+                self._changed.notify_all()
+            return not self._closed
+
+    def pop(self) -> Item:
+        """Wait for an item. A closed, empty queue raises its fault, or else `EOFException`."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._items)
+            if not self._items:
+                raise self._fault or EOFException("there is no more data in this pass")
+            self._changed.notify_all()
+            return self._items.popleft()
+
+    def close(self, fault: BaseException | None = None) -> None:
+        """Take no more items, and wake everyone. What is queued can still be popped."""
+        with self._changed:
+            if not self._closed:
+                self._closed, self._fault = True, fault
+            self._changed.notify_all()
+
+    def kill(self) -> None:
+        """Close, and drop what is queued."""
+        with self._changed:
+            self._items.clear()
+            self._fault = None
+            self.close()
+
+    def size(self) -> int:
+        return len(self._items)
+
+    def capacity(self) -> int:
+        return self._capacity
+
+    def is_closed(self) -> bool:
+        return self._closed
+
+
+class Prefetcher(Generic[Item]):
+    """Runs a source in a thread, ahead of whoever pops `queue`. Dropping it stops the thread."""
+
+    def __init__(self, source: Callable[[], Iterable[Item]], queue: BlockingQueue[Item]) -> None:
+        self.queue = queue
+        self._thread = spawn(lambda: _fill(source, queue))
+
+    def close(self, wait_s: float = 0) -> None:
+        """Stop the source at its next item, and wait this long at most for that."""
+        self.queue.kill()
+        if wait_s and self._thread is not threading.current_thread():
+            self._thread.join(wait_s)
+
+    def __del__(self) -> None:
+        self.queue.kill()
+
+
+def _fill(source: Callable[[], Iterable[Item]], queue: BlockingQueue[Item]) -> None:
+    try:
+        items = iter(source())
+        try:
+            for item in items:
+                if not queue.push(item):
+                    break
+        finally:
+            getattr(items, "close", lambda: None)()
+    except BaseException as fault:
+        queue.close(fault)
+    queue.close()
+
+
+def spawn(function: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=function, name="slotrain-feed", daemon=True)
+    thread.start()
+    return thread
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def parallel_map(
+    function: Callable[[Item], Result], items: Sequence[Item], threads: int
+) -> list[Result]:
+    """Items start in order, none starts after a fault, and the earliest item's fault is raised."""
+    if min(threads, len(items)) <= 1:
+        return [function(item) for item in items]
+    waiting = deque(enumerate(items))
+    results: dict[int, Result] = {}
+    faults: dict[int, BaseException] = {}
+
+    def work() -> None:
+        while not faults:
+            try:
+                index, item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                results[index] = function(item)
+            except BaseException as fault:
+                faults[index] = fault
+
+    try:
+        for thread in [spawn(work) for _ in range(min(threads, len(items)))]:
+            thread.join()
+    finally:
+        waiting.clear()
+    if faults:
+        raise faults[min(faults)]
+    return [results[index] for index in range(len(items))]
