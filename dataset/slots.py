@@ -1,21 +1,34 @@
 """Slots: the named fields of a row, and where each one lies in a batch."""
 
-from collections.abc import Sequence
-from typing import Literal
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, PositiveInt
+from pydantic import ConfigDict, Field, FiniteFloat, PositiveInt, field_validator
 from pydantic.dataclasses import dataclass
 
+from slotrain.dataset.limits import BUCKETS_MAX, SLOTS_MAX
+from slotrain.errors import suggest
 
-@dataclass(frozen=True, config=ConfigDict(extra="forbid"))
+_INTEGER_DTYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+_FLOAT_DTYPES = ("float", "float32", "float64")
+_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+
+TIME_TRANSFORMS = ("hour_of_day", "weekday")
+
+
+@dataclass(frozen=True, config=ConfigDict(extra="forbid", coerce_numbers_to_str=True))
 class Slot:
     """One named field of a row."""
 
-    name: str
+    name: Annotated[str, Field(min_length=1)]
     kind: Literal["sparse", "dense", "label", "weight", "id", "skip"]
     shape: PositiveInt | tuple[PositiveInt, ...] = 1
     dtype: str | None = None
-    transform: str | None = None
+    transform: Literal["log1p", "standardize", "bucketize", "hour_of_day", "weekday"] | None = None
     #: Sparse slots that name the same table share a key space.
     table: str | None = None
     pool: Literal["sum", "mean"] = "sum"
@@ -28,24 +41,136 @@ class Slot:
     classes: PositiveInt | None = None
     continuous: bool = False
     loss_weight: float = 1.0
+    #: The column to read, if not `name`. Where columns have no names: the name of the slot whose
+    #: column this one shares, or a position counted from 0.
+    column: int | str | None = None
+    #: The character between the values of one cell.
+    separator: str | None = None
+    #: A label is 1 where its text is one of these, or where its number is at least `threshold`.
+    positive: str | tuple[str, ...] | None = None
+    threshold: FiniteFloat | None = None
+    #: For `bucketize`: rising bounds, or else how many equally full buckets to fit.
+    bounds: Annotated[tuple[FiniteFloat, ...], Field(max_length=BUCKETS_MAX)] | None = None
+    quantiles: Annotated[int, Field(ge=2, le=BUCKETS_MAX)] | None = None
+    #: For `standardize`, one each per number of the slot. They are fitted where not given.
+    mean: tuple[FiniteFloat, ...] | None = None
+    std: tuple[Annotated[FiniteFloat, Field(gt=0)], ...] | None = None
+
+    @field_validator("positive", mode="before")
+    @classmethod
+    def _spell_booleans(cls, value: Any) -> Any:
+        # YAML has turned the user's word into a boolean, so its spelling is lost.
+        if isinstance(value, bool):
+            return (str(value), str(value).lower(), str(value).upper(), str(int(value)))
+        return value
+
+    @field_validator("mean", "std", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, int | float) else value
+
+    def __post_init__(self) -> None:
+        for fault in self._faults():
+            raise ValueError(f"slot {self.name}: {fault}")
+
+    def _faults(self) -> Iterator[str]:
+        if self.dtype not in (None, *_INTEGER_DTYPES, *_FLOAT_DTYPES):
+            choices = suggest(str(self.dtype), _INTEGER_DTYPES + _FLOAT_DTYPES)
+            yield f"there is no dtype {self.dtype}; {choices}"
+        if self.width != 1 and (self.kind in ("label", "weight", "id") or self.makes_key):
+            yield "it holds one value, so its shape must be 1"
+        if self.separator is not None and len(self.separator.encode()) != 1:
+            yield f"separator must be one ASCII character, not {self.separator!r}"
+        if self.transform and self.kind not in ("dense", "skip", self.makes_key and "sparse"):
+            yield f"{self.transform} needs a dense slot, and this is a {self.kind} slot"
+        if self.positive is not None or self.threshold is not None:
+            if self.kind not in ("label", "skip"):
+                yield "positive and threshold are for labels"
+            if self.positive is not None and self.threshold is not None:
+                yield "give positive or threshold, not both"
+            if self.classes or self.continuous:
+                yield "positive and threshold make a label 0 or 1: drop classes and continuous"
+        if self.transform != "bucketize" and (self.bounds is not None or self.quantiles):
+            yield "bounds and quantiles need `transform: bucketize`"
+        if any(low >= high for low, high in itertools.pairwise(self.bounds or ())):
+            yield "bounds must rise"
+        if self.mean is not None or self.std is not None:
+            if self.transform != "standardize":
+                yield "mean and std need `transform: standardize`"
+            if not len(self.mean or ()) == len(self.std or ()) == self.width:
+                yield f"give both mean and std, with {self.width} number(s) each"
 
     @property
     def width(self) -> int:
         """The numbers in one row of a dense slot."""
-        width = 1
-        for size in (self.shape,) if isinstance(self.shape, int) else self.shape:
-            width *= size
-        return width
+        return self.shape if isinstance(self.shape, int) else math.prod(self.shape)
+
+    @property
+    def makes_key(self) -> bool:
+        """Whether its transform turns a number into a key, which makes the slot sparse."""
+        return self.transform == "bucketize" or self.transform in TIME_TRANSFORMS
+
+    @property
+    def holds_integers(self) -> bool:
+        return self.dtype in _INTEGER_DTYPES
+
+    @property
+    def holds_keys(self) -> bool:
+        """Whether a batch has it among its keys. A sparse slot of floats is in `extras`."""
+        if self.makes_key:
+            return self.kind != "skip"
+        return self.kind == "sparse" and self.dtype not in _FLOAT_DTYPES
+
+
+def expand(slot: Slot) -> list[Slot]:
+    """The slots that `C{1..26}` stands for. A range in `column` runs in step with it."""
+    names = _expand_range(slot.name)
+    if names == [slot.name]:
+        return [slot]
+    columns: Sequence[int | str | None] = [slot.column] * len(names)
+    if isinstance(slot.column, str) and _RANGE.search(slot.column):
+        columns = _expand_range(slot.column)
+        if len(columns) != len(names):
+            raise ValueError(f"slot {slot.name}: the range in {slot.column} has another length")
+    return [
+        dataclasses.replace(slot, name=name, column=column)
+        for name, column in zip(names, columns, strict=True)
+    ]
+
+
+def _expand_range(pattern: str) -> list[str]:
+    found = _RANGE.search(pattern)
+    if not found:
+        return [pattern]
+    before, after = pattern[: found.start()], pattern[found.end() :]
+    first, last = int(found[1]), int(found[2])
+    if _RANGE.search(after):
+        raise ValueError(f"slot {pattern}: a name may hold only one range")
+    if not 0 <= last - first < SLOTS_MAX:
+        raise ValueError(f"slot {pattern}: a range must rise, and give at most {SLOTS_MAX:,} slots")
+    digits = len(found[1]) if found[1].startswith("0") else 1
+    return [f"{before}{number:0{digits}}{after}" for number in range(first, last + 1)]
 
 
 class Layout:
     """Which slots a batch's arrays hold, in their order there."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
-        self.slots = tuple(slots)
-        self.sparse = tuple(slot for slot in slots if slot.kind == "sparse")
-        self.dense = tuple(slot for slot in slots if slot.kind == "dense")
-        self.labels = tuple(slot for slot in slots if slot.kind == "label")
-        self.weight = next((slot for slot in slots if slot.kind == "weight"), None)
-        self.ids = tuple(slot for slot in slots if slot.kind == "id")
+        self.slots = tuple(
+            dataclasses.replace(slot, kind="sparse")
+            if slot.makes_key and slot.kind == "dense"
+            else slot
+            for slot in slots
+        )
+        self.sparse = tuple(slot for slot in self.slots if slot.holds_keys)
+        self.dense = tuple(slot for slot in self.slots if slot.kind == "dense")
+        self.labels = tuple(slot for slot in self.slots if slot.kind == "label")
+        self.weight = next((slot for slot in self.slots if slot.kind == "weight"), None)
+        self.ids = tuple(slot for slot in self.slots if slot.kind == "id")
         self.dense_width = sum(slot.width for slot in self.dense)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self.slots == other.slots
+
+    def __hash__(self) -> int:
+        return hash(self.slots)

@@ -1,0 +1,9 @@
+"""Bounds on input, far above real use, so that a wrong file is refused in bounded memory."""
+
+LINE_BYTES_MAX = 16 << 20
+ROW_KEYS_MAX = 1_000_000
+#: After ranges such as `C{1..26}` are expanded.
+SLOTS_MAX = 10_000
+#: In all the dense slots of a row together.
+ROW_NUMBERS_MAX = 100_000
+BUCKETS_MAX = 10_000

@@ -1,0 +1,43 @@
+"""What reading a piece of a file gives: rows, and the lines that were refused."""
+
+from dataclasses import dataclass, field
+
+from slotrain.dataset.batch import Batch
+
+
+@dataclass(frozen=True, slots=True)
+class BadLine:
+    """A line that gave no row. `str()` is the whole message."""
+
+    #: How many good rows come before it in its `Parsed`.
+    row: int
+    path: str
+    #: Counted from 1: in the file, or in the output of its `pipe_command`.
+    line_number: int
+    slot: str | None
+    cause: str
+    text: str
+    #: What `line_number` counts. Parquet files have rows.
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        slot = f", slot {self.slot}" if self.slot else ""
+        line = f"\n  {brief(self.text, 120)}" if self.text else ""
+        return f"{self.path}, {self.unit} {self.line_number}{slot}: {self.cause}{line}"
+
+
+@dataclass(frozen=True, slots=True)
+class Parsed:
+    """Some consecutive rows of a chunk. There may be none."""
+
+    batch: Batch
+    rejected: list[BadLine] = field(default_factory=list)
+    #: Dense values that were missing or NaN, and became 0.
+    missing_dense: int = 0
+    #: Things to tell the user once. Other pieces may repeat them.
+    notes: list[str] = field(default_factory=list)
+
+
+def brief(text: str, length: int = 40) -> str:
+    """A user's text, quoted, cut short, and with control characters escaped."""
+    return repr(text[:length]) + ("..." if len(text) > length else "")
