@@ -81,9 +81,8 @@ class TableSettings(_Settings):
     )
 
     @property
-    def sweeps(self) -> bool:
-        """Whether a sweep has anything to do."""
-        return bool(self.decay < 1 or self.max_unseen_steps or self.min_score or self.max_keys)
+    def evicts(self) -> bool:
+        return bool(self.max_unseen_steps or self.min_score or self.max_keys)
 
 
 class TableConfig(_Settings):
@@ -104,7 +103,7 @@ class StoreConfig(_Settings):
     max_staleness: int = Field(64, ge=0, le=1_000_000)
     #: The deadline of every wait and every call.
     timeout_s: float = Field(300.0, gt=0, le=1e6)
-    #: The most bytes that one server's tables, or the embedded ones, may take.
+    #: The most that one server's tables may take. Never more than 80% of its machine's memory.
     budget_bytes: int | None = Field(None, ge=1, lt=2**62)
 
     @pydantic.model_validator(mode="after")

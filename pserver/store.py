@@ -50,7 +50,7 @@ class Pull:
 
 
 class Receipt(NamedTuple):
-    #: Pushes that the store had applied when it served the pull. Staleness is a difference of these.
+    #: Steps that the store had applied when it served the pull. Staleness is a difference of two.
     version: int
     #: Pulled keys that have no row.
     missing: int
@@ -58,7 +58,16 @@ class Receipt(NamedTuple):
 
 class Pending(Protocol):
     def wait(self) -> Receipt:
-        """Block until the exchange's outputs are written. Until then its buffers are the store's."""
+        """Block until the outputs are written. Until then the exchange's buffers are the store's."""
+
+
+class Finished(NamedTuple):
+    """An exchange that needed no waiting."""
+
+    receipt: Receipt
+
+    def wait(self) -> Receipt:
+        return self.receipt
 
 
 class Store(Protocol):
@@ -72,3 +81,5 @@ class Store(Protocol):
 
         In sync mode the push waits for the step's other parts, and the pull sees their sum.
         """
+
+    def close(self) -> None: ...

@@ -1,0 +1,101 @@
+"""What must hold of an exchange's arrays before a kernel may see them."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+from numba import types
+
+from slotrain._native import F32
+from slotrain.pserver.faults import BadRequestError, UnknownTableError
+from slotrain.pserver.store import Keys, Pull, Push
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+#: Keys in one push or pull. A key's position is an int32.
+KEYS_MAX = 2**31 - 1
+NO_FLOATS: F32 = np.empty(0, np.float32)
+
+
+def read_only(element: Any, dimensions: int = 1) -> Any:
+    return types.Array(element, dimensions, "C", readonly=True)
+
+
+@functools.cache
+def pinned(kernel: Kernel, *argument_types: Any) -> Kernel:
+    """Load a kernel for these types alone. Other arrays are then a TypeError, not a compile."""
+    dispatcher: Any = kernel
+    dispatcher.compile(argument_types)
+    dispatcher.disable_compile()
+    return kernel
+
+
+class Shapes:
+    """Checks arrays against the tables' widths."""
+
+    def __init__(self, tables: Sequence[Any], dense_size: int = 0) -> None:
+        self._tables = tables
+        self._dense_size = dense_size
+        widths = [table.width for table in tables]
+        # The sum of widths times counts, as one product with the starts.
+        self._factors = list(map(operator.sub, [0, *widths], [*widths, 0]))
+
+    def measure(self, keys: Keys) -> tuple[int, int]:
+        """The number of keys, and the floats of their rows."""
+        starts = keys.starts.tolist()
+        if len(starts) != len(self._factors):
+            fault = UnknownTableError if len(starts) > len(self._factors) else BadRequestError
+            raise fault(f"keys came for {len(starts) - 1} tables, not {len(self._tables)}")
+        if starts[0] != 0 or starts != sorted(starts) or starts[-1] > len(keys.values):
+            raise BadRequestError(f"starts must rise from 0 to at most {len(keys.values)} keys")
+        if starts[-1] > KEYS_MAX:
+            raise BadRequestError(f"{starts[-1]} keys came at once; the most is {KEYS_MAX}")
+        return starts[-1], sum(map(operator.mul, starts, self._factors))
+
+    def check_pull(self, pull: Pull) -> tuple[int, int]:
+        count, floats = self.measure(pull.keys)
+        if len(pull.rows) < floats or not pull.rows.flags.writeable:
+            raise BadRequestError(f"the pull needs room for {floats} floats, not {len(pull.rows)}")
+        return count, floats
+
+    def check_push(self, push: Push) -> tuple[int, int]:
+        count, floats = self.measure(push.keys)
+        if len(push.gradients) < floats or min(len(push.shows), len(push.clicks)) < count:
+            raise BadRequestError(
+                f"{count} keys need {floats} gradients, and a show and a click count each; the"
+                f" push has {len(push.gradients)}, {len(push.shows)} and {len(push.clicks)}"
+            )
+        if push.dense is not None:
+            self.check_dense(push.dense)
+        if not 0 <= push.lr_scale <= 1e30:
+            raise BadRequestError(f"lr_scale is {push.lr_scale}, not a finite number from 0 up")
+        return count, floats
+
+    def check_dense(self, dense: F32) -> None:
+        if dense.shape != (self._dense_size,):
+            raise BadRequestError(f"{dense.size} dense floats came, not {self._dense_size}")
+
+    def refuse_values(self, push: Push) -> NoReturn:
+        """Name the value for which a kernel turned the push down."""
+        place, offset = "the dense gradient", 0
+        for number, table in enumerate(self._tables):
+            own = slice(*push.keys.starts[number : number + 2])
+            keys, shows = push.keys.values[own], push.shows[own]
+            rows = push.gradients[offset : offset + len(keys) * table.width]
+            offset += len(rows)
+            bad_rows = ~np.isfinite(rows).reshape(-1, table.width).all(axis=1)
+            bad_counts = ~(np.isfinite(shows) & np.isfinite(push.clicks[own])) | np.signbit(shows)
+            if bad_counts.any():
+                raise BadRequestError(
+                    f"step {push.id.step}: a count of key {keys[bad_counts][0]} in table"
+                    f" {table.name} is negative or not finite"
+                )
+            if bad_rows.any():
+                place = f"the gradient of key {keys[bad_rows][0]} in table {table.name}"
+                break
+        raise BadRequestError(
+            f"step {push.id.step}: {place} is not finite, so the push was refused; lower the"
+            " learning rate, or scale the dense inputs down"
+        )

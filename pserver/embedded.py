@@ -1,0 +1,44 @@
+"""Parameters in this process, for worker threads."""
+
+from slotrain.pserver.config import StoreConfig
+from slotrain.pserver.parameters import Parameters
+from slotrain.pserver.partition import Partition, Share
+from slotrain.pserver.store import Finished, Pending, Pull, Push, Receipt, Store
+from slotrain.pserver.sweep import sweep
+
+__all__ = ["EmbeddedParameters"]
+
+
+class _EmbeddedStore:
+    overlaps = False
+
+    def __init__(self, partition: Partition) -> None:
+        self._partition = partition
+        self._channel = partition.channel()
+
+    def exchange(self, push: Push | None, pull: Pull | None) -> Pending:
+        partition = self._partition
+        outcome = partition.exchange(self._channel, push, pull, push and push.dense)
+        if outcome.sweep:
+            sweep([partition], partition.config, outcome.sweep)
+            outcome = partition.exchange(self._channel, None, pull, None)
+        return Finished(Receipt(outcome.version, outcome.missing))
+
+    def close(self) -> None:
+        pass
+
+
+class EmbeddedParameters(Parameters):
+    def __init__(self, config: StoreConfig) -> None:
+        self._partition = Partition(config, Share())
+        super().__init__(config, [self._partition])
+
+    def create(self) -> None:
+        """There is nothing to set up."""
+
+    def connect(self) -> Store:
+        return _EmbeddedStore(self._partition)
+
+    def close(self) -> None:
+        self.abort("the parameters were closed")
+        self.clear()

@@ -1,0 +1,113 @@
+"""How tables lie in memory, as structures that Python and the kernels share.
+
+A key is known by its hash, `mix64(key)`, which no other key has:
+
+    hash    | shard: 8 | tag: 26 | rest: 30 |
+    slot    | tag: 26 | waits: 1 | the record's offset in the arena, in fours of bytes: 37 |
+    record  | low 32 bits of the hash | last step | shows | clicks | weights | optimizer state |
+
+Each shard of each table has an index of slots. The record of a key that waits for admission ends
+after its shows. Records never move, so growth copies one shard's index and nothing else. Shards
+with the same low four bits form a lane, whose lock guards them in every table.
+"""
+
+import numpy as np
+
+from slotrain.pserver.kernels.memory import struct_at
+
+SHARDS = 256
+LANES = 16
+WAITS = 1 << 37
+ARENA_BYTES_MAX = 4 * WAITS
+WAITING_BYTES = 12
+#: Where a record's weights start.
+WEIGHTS = 16
+
+
+def _struct(**fields: str) -> np.dtype[np.void]:
+    return np.dtype(list(fields.items()), align=True)
+
+
+RECORD = _struct(check="u4", last_step="u4", shows="f4", clicks="f4")
+
+STORE = _struct(
+    taken="i8",  # bytes of the arena; first, for the atomic add
+    gap="S56",  # keeps the fields that never change out of that cache line
+    arena="i8",
+    arena_bytes="i8",
+    tables="i8",
+    table_count="i8",
+    lanes="i8",
+    tallies="i8",
+    indexes="i8",
+    dense="i8",
+    dense_size="i8",
+)
+
+TABLE = _struct(
+    width="i8",
+    row_bytes="i8",
+    optimizer="i8",
+    salt="i8",
+    sweep_every_steps="i8",
+    decay="f8",
+    click_weight="f4",
+    admit_after="f4",
+    init_range="f4",
+    lr="f4",
+    l2="f4",
+    # The optimizer's own settings, in the order of `OPTIMIZER_SETTINGS`.
+    own0="f4",
+    own1="f4",
+    own2="f4",
+)
+
+LANE = _struct(
+    mutex="S64",  # first, so that a lane's address is its mutex's
+    cursor="i8",  # the free bytes of the block that records are being cut from
+    limit="i8",
+    spares="i8",  # a list of outgrown indexes, which become records
+    round="i8",  # the last sync step applied
+    stamp="i8",  # changes when a row is removed, so that remembered addresses are dropped
+    gap="S24",
+)
+
+#: One table's share of one lane.
+TALLY = _struct(
+    free_rows="i8",
+    free_waiting="i8",
+    rows="i8",
+    waiting="i8",
+    admitted="i8",
+    evicted="i8",
+    # What an optimizer has worked out for a step.
+    memo_steps="i8",
+    memo0="f4",
+    memo1="f4",
+)
+
+INDEX = _struct(slots="i8", size="u4", used="u4")
+
+#: A push's or a pull's keys, grouped by lane.
+PLAN = _struct(
+    entries="i8",
+    lane_starts="i8",
+    stamps="i8",  # each lane's stamp when the entries' records were found
+    offsets="i8",  # per table: a key's floats start at this plus its position times the width
+    keys="i8",  # copies, by which a push is known to have the keys of the pull before it
+    starts="i8",
+    pulled="i8",
+    floats="i8",  # the gradients or the rows
+    shows="i8",
+    clicks="i8",
+    dense="i8",
+)
+
+ENTRY = _struct(hash="i8", record="i8", next="i8", position="i4", table="i2", part="i2")
+
+TABLE_BYTES, LANE_BYTES, TALLY_BYTES, INDEX_BYTES, ENTRY_BYTES = (
+    kind.itemsize for kind in (TABLE, LANE, TALLY, INDEX, ENTRY)
+)
+record_at, store_at, table_at, lane_at, tally_at, index_at, plan_at, entry_at = map(
+    struct_at, (RECORD, STORE, TABLE, LANE, TALLY, INDEX, PLAN, ENTRY)
+)

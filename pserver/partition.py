@@ -1,0 +1,207 @@
+"""One server's share of the parameters, or all of them when embedded. It knows no transport."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from slotrain._native import F32, U64
+from slotrain.pserver.checks import NO_FLOATS, Shapes
+from slotrain.pserver.config import StoreConfig
+from slotrain.pserver.faults import BadRequestError
+from slotrain.pserver.kernels.layout import SHARDS
+from slotrain.pserver.plans import Channel
+from slotrain.pserver.records import LAST_STEP, Records, Span, TableStats, span_bits, spans
+from slotrain.pserver.store import Pull, Push
+from slotrain.pserver.tables import Tables
+from slotrain.pserver.turns import NOTHING, STEPS_MAX, AsyncTurns, SyncTurns
+
+
+class Share(NamedTuple):
+    """Server `number` of `servers`. It has a run of the shards, and a slice of the dense floats."""
+
+    number: int = 0
+    servers: int = 1
+
+    def dense(self, size: int) -> slice:
+        return slice(size * self.number // self.servers, size * (self.number + 1) // self.servers)
+
+    @property
+    def shards(self) -> range:
+        """Those for which `shard * servers // SHARDS` is this server's number."""
+        first, end = (-(-n * SHARDS // self.servers) for n in (self.number, self.number + 1))
+        return range(first, end)
+
+
+class Census(NamedTuple):
+    steps: int
+    tables: list[TableStats]
+
+
+class Outcome(NamedTuple):
+    version: int
+    missing: int
+    #: If not 0, the pull was not served: the caller must first run the sweep at these steps.
+    sweep: int = 0
+
+
+class Holder(Protocol):
+    """What the driver asks of a partition, near or far. Every call can be repeated."""
+
+    def start_at(self, generation: int, step: int) -> None: ...
+
+    def abort(self, reason: str) -> None: ...
+
+    def set_dense(self, weights: F32) -> None: ...
+
+    def get_dense(self) -> F32: ...
+
+    def census(self) -> Census: ...
+
+    def clear(self, history: Census) -> None:
+        """Drop every key, and take over the steps and the counts of rows admitted and evicted."""
+
+    def export(self, table: int, waiting: bool, span: Span) -> Records: ...
+
+    def insert(self, table: int, waiting: bool, records: Records, expected: int) -> None: ...
+
+    def expire(self, steps: int) -> Census:
+        """Evict by age and by score from the tables whose sweep is due."""
+
+    def lowest(self, table: int, waiting: bool, steps: int, count: int) -> U64:
+        """The (rank, hash) of the `count` records that are first to go, in no order."""
+
+    def remove(self, table: int, waiting: bool, hashes: U64) -> None: ...
+
+    def end_sweep(self, steps: int) -> None: ...
+
+
+def lowest_of(ranked: Sequence[U64], count: int) -> U64:
+    """The `count` least of some lists of (rank, hash)."""
+    pairs = np.concatenate(ranked)
+    if len(pairs) <= count:
+        return pairs
+    ranks = pairs[:, 0]
+    edge = np.partition(ranks, count - 1)[count - 1]
+    below, tied = pairs[ranks < edge], pairs[ranks == edge]
+    return np.concatenate([below, tied[np.argsort(tied[:, 1])[: count - len(below)]]])
+
+
+class Partition:
+    def __init__(self, config: StoreConfig, share: Share) -> None:
+        self.config = config
+        self.share = share
+        dense = share.dense(config.dense_size)
+        self.tables = Tables(config, np.zeros(dense.stop - dense.start, np.float32))
+        self.shapes = Shapes(config.tables, len(self.tables.dense))
+        self._turns = SyncTurns(config) if config.mode == "sync" else AsyncTurns(config)
+        self._alone = config.mode == "sync" and config.workers == 1
+
+    def channel(self) -> Channel:
+        return Channel(len(self.config.tables), self.shapes, self.config.workers)
+
+    def exchange(
+        self, channel: Channel, push: Push | None, pull: Pull | None, dense_out: F32 | None
+    ) -> Outcome:
+        """`dense_out` goes with the push's dense floats, and may be the same array."""
+        tables, turns = self.tables, self._turns
+        plan = None if push is None else channel.stage_push(tables, push)
+        if pull is not None:
+            channel.stage_pull(tables, pull)
+        if push is None or plan is None:
+            version = turns.version
+            return Outcome(version, channel.run(tables, NOTHING, NO_FLOATS, pull))
+        if dense_out is None or push.dense is None:
+            dense_out = NO_FLOATS
+        elif self._alone:
+            if dense_out is not push.dense:
+                dense_out[:] = push.dense
+            dense_out = NO_FLOATS
+
+        tables.check_budget()
+        update = turns.enter(push, plan)
+        try:
+            tables = self.tables
+            sweep = turns.sweep_after(push.id)
+            missing = channel.run(tables, update, dense_out, None if sweep else pull)
+        finally:
+            turns.leave(push.id, update)
+        if sweep and push.id.part != 0:
+            if self.config.mode == "sync":
+                turns.await_sweep(push.id)
+            sweep, missing = 0, channel.run(tables, NOTHING, NO_FLOATS, pull)
+        tables.check_budget()
+        return Outcome(turns.version, missing, sweep)
+
+    def start_at(self, generation: int, step: int) -> None:
+        self._turns.start_at(generation, step)
+
+    def abort(self, reason: str) -> None:
+        self._turns.abort(reason)
+
+    def set_dense(self, weights: F32) -> None:
+        self.shapes.check_dense(weights)
+        if not np.isfinite(weights).all():
+            raise BadRequestError("a dense weight is not finite")
+        self.tables.dense[:] = weights
+
+    def get_dense(self) -> F32:
+        return self.tables.dense.copy()
+
+    def census(self) -> Census:
+        return Census(self._turns.steps, self.tables.stats())
+
+    def clear(self, history: Census) -> None:
+        if len(history.tables) not in (0, len(self.config.tables)):
+            raise BadRequestError(f"counts came for {len(history.tables)} tables")
+        if not 0 <= history.steps <= STEPS_MAX:
+            raise BadRequestError(f"a table cannot have had {history.steps} steps")
+        tables = Tables(self.config, self.tables.dense)
+        for number, stats in enumerate(history.tables):
+            tables.set_history(number, stats.admitted, stats.evicted)
+        self._turns.replace_tables(history.steps)
+        self.tables = tables
+
+    def export(self, table: int, waiting: bool, span: Span) -> Records:
+        return self.tables.export(table, waiting, span)
+
+    def insert(self, table: int, waiting: bool, records: Records, expected: int) -> None:
+        self.tables.insert(table, waiting, records, expected)
+
+    def _pieces(self, table: int, waiting: bool) -> Iterator[Records]:
+        size = 4 * self.tables.cell_count(table, waiting) * self.tables.count(table, waiting)
+        for span in spans(span_bits(size * self.share.servers)) if size else ():
+            yield self.export(table, waiting, span)
+
+    def expire(self, steps: int) -> Census:
+        for number, table in enumerate(self.config.tables):
+            settings = table.settings
+            if steps % settings.sweep_every_steps:
+                continue
+            for waiting in (False, True) if settings.max_unseen_steps or settings.min_score else ():
+                for records in self._pieces(number, waiting):
+                    doomed = self.tables.scores(number, records, steps) < settings.min_score
+                    if settings.max_unseen_steps:
+                        unseen = steps - 1 - records.cells[:, LAST_STEP].astype(np.int64)
+                        doomed |= unseen > settings.max_unseen_steps
+                    self.remove(number, waiting, records.hashes[doomed])
+        return self.census()
+
+    def lowest(self, table: int, waiting: bool, steps: int, count: int) -> U64:
+        if count < 1:
+            raise BadRequestError(f"cannot rank {count} records")
+        kept = [np.empty((0, 2), np.uint64)]
+        for records in self._pieces(table, waiting):
+            # Floats from 0 up are in the order of their bits. Of equal scores, the older goes.
+            scores = self.tables.scores(table, records, steps).view(np.uint32).astype(np.uint64)
+            ranks = scores << np.uint64(32) | records.cells[:, LAST_STEP]
+            kept.append(np.stack([ranks, records.hashes], axis=1))
+            if sum(map(len, kept)) > 2 * count:
+                kept = [lowest_of(kept, count)]
+        return lowest_of(kept, count)
+
+    def remove(self, table: int, waiting: bool, hashes: U64) -> None:
+        self.tables.remove(table, waiting, hashes)
+
+    def end_sweep(self, steps: int) -> None:
+        self._turns.end_sweep(steps)
