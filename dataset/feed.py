@@ -209,7 +209,9 @@ class Feed:
             check_budget(tallies, 0, self.options.max_bad_lines)
             if rows := tally.ledger.trained:
                 guessed_bytes = tally.size_bytes * _PACKED_SHARE * tally.ledger.read / rows
-                read_bytes = min(span.chunk.size_bytes, total_bytes if tally.last else guessed_bytes)
+                read_bytes = min(
+                    span.chunk.size_bytes, total_bytes if tally.last else guessed_bytes
+                )
                 return max(1, round(rows * (1 - self.options.hold_out) * total_bytes / read_bytes))
         if all(tally.last for tally in tallies):
             raise self._no_rows()
@@ -280,7 +282,9 @@ class Feed:
         for slots, state in (self._layout.sparse, "empty"), (self._layout.dense, "missing or 0"):
             names = [slot.name for slot in slots if slot.name not in found.filled_slots]
             if names:
-                which = f"slot {names[0]} is" if len(names) == 1 else f"slots {', '.join(names)} are"
+                which = (
+                    f"slot {names[0]} is" if len(names) == 1 else f"slots {', '.join(names)} are"
+                )
                 self._tell(f"{which} {state} in every row of {self._paths()}")
 
     def _tell(self, message: str) -> None:

@@ -81,9 +81,7 @@ class Piece:
     done: set[int] = field(default_factory=set)
 
 
-def cut(
-    span: Span, parsed: Iterable[Parsed], rows_max: int, bad_lines_max: int
-) -> Iterator[Piece]:
+def cut(span: Span, parsed: Iterable[Parsed], rows_max: int, bad_lines_max: int) -> Iterator[Piece]:
     """The pieces of a span. Too many bad lines end it early, as the job will end there too."""
     piece, rows_left, values_left = Piece(), rows_max, rows_max * _VALUES_PER_ROW
     first_row = 0

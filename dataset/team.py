@@ -63,7 +63,9 @@ class Holdings:
             own = self._owners == reader
             self._starts_at_owner[own] = starts_of(np.diff(self._starts)[own])[:-1]
 
-    def fetch(self, rows: I64, take: Callable[[dict[int, I64]], dict[int, Batch]], remote: bool) -> Batch:
+    def fetch(
+        self, rows: I64, take: Callable[[dict[int, I64]], dict[int, Batch]], remote: bool
+    ) -> Batch:
         """These rows in this order, where `take` asks each reader for some by its own numbers."""
         if not remote and self.readers == [0]:
             return take({0: rows})[0]
