@@ -77,6 +77,11 @@ class Shapes:
         if dense.shape != (self._dense_size,):
             raise BadRequestError(f"{dense.size} dense floats came, not {self._dense_size}")
 
+    def check_weights(self, dense: F32) -> None:
+        self.check_dense(dense)
+        if not np.isfinite(dense).all():
+            raise BadRequestError("a dense weight is not finite")
+
     def refuse_values(self, push: Push) -> NoReturn:
         """Name the value for which a kernel turned the push down."""
         place, offset = "the dense gradient", 0

@@ -91,6 +91,17 @@ class TableConfig(_Settings):
     settings: TableSettings = TableSettings()
 
 
+class Tls(_Settings):
+    """Paths of PEM files. Servers need the certificate and its key; clients need neither."""
+
+    certificate: str | None = Field(None, description="The servers' certificate chain.")
+    key: str | None = Field(None, description="The private key of the certificate.")
+    authority: str | None = Field(None, description="What clients trust, if not the usual roots.")
+    server_name: str | None = Field(
+        None, description="The name in the certificate, if it is not the server's address."
+    )
+
+
 class StoreConfig(_Settings):
     #: In the order of `Keys`.
     tables: tuple[TableConfig, ...] = Field(max_length=4096)

@@ -6,8 +6,6 @@ from slotrain.pserver.partition import Partition, Share
 from slotrain.pserver.store import Finished, Pending, Pull, Push, Receipt, Store
 from slotrain.pserver.sweep import sweep
 
-__all__ = ["EmbeddedParameters"]
-
 
 class _EmbeddedStore:
     overlaps = False
@@ -33,11 +31,11 @@ class EmbeddedParameters(Parameters):
         self._partition = Partition(config, Share())
         super().__init__(config, [self._partition])
 
-    def create(self) -> None:
-        """There is nothing to set up."""
-
     def connect(self) -> Store:
         return _EmbeddedStore(self._partition)
+
+    def abort(self, reason: str) -> None:
+        self._partition.abort(reason)
 
     def close(self) -> None:
         self.abort("the parameters were closed")

@@ -8,7 +8,7 @@ import numpy as np
 from slotrain._native import F32, U64
 from slotrain.pserver.checks import NO_FLOATS, Shapes
 from slotrain.pserver.config import StoreConfig
-from slotrain.pserver.faults import BadRequestError
+from slotrain.pserver.faults import AbortedError, BadRequestError
 from slotrain.pserver.kernels.layout import SHARDS
 from slotrain.pserver.plans import Channel
 from slotrain.pserver.records import LAST_STEP, Records, Span, TableStats, span_bits, spans
@@ -27,10 +27,13 @@ class Share(NamedTuple):
         return slice(size * self.number // self.servers, size * (self.number + 1) // self.servers)
 
     @property
-    def shards(self) -> range:
-        """Those for which `shard * servers // SHARDS` is this server's number."""
-        first, end = (-(-n * SHARDS // self.servers) for n in (self.number, self.number + 1))
-        return range(first, end)
+    def first(self) -> int:
+        """The least hash of the shards for which `shard * servers // SHARDS` is `number`."""
+        return -(-self.number * SHARDS // self.servers) << 56
+
+    @property
+    def last(self) -> int:
+        return Share(self.number + 1, self.servers).first - 1
 
 
 class Census(NamedTuple):
@@ -121,7 +124,8 @@ class Partition:
         tables.check_budget()
         update = turns.enter(push, plan)
         try:
-            tables = self.tables
+            if tables is not self.tables:
+                raise AbortedError(f"the tables were replaced during step {push.id.step}")
             sweep = turns.sweep_after(push.id)
             missing = channel.run(tables, update, dense_out, None if sweep else pull)
         finally:
@@ -140,9 +144,7 @@ class Partition:
         self._turns.abort(reason)
 
     def set_dense(self, weights: F32) -> None:
-        self.shapes.check_dense(weights)
-        if not np.isfinite(weights).all():
-            raise BadRequestError("a dense weight is not finite")
+        self.shapes.check_weights(weights)
         self.tables.dense[:] = weights
 
     def get_dense(self) -> F32:
@@ -156,7 +158,7 @@ class Partition:
             raise BadRequestError(f"counts came for {len(history.tables)} tables")
         if not 0 <= history.steps <= STEPS_MAX:
             raise BadRequestError(f"a table cannot have had {history.steps} steps")
-        tables = Tables(self.config, self.tables.dense)
+        tables = Tables(self.config, self.get_dense())
         for number, stats in enumerate(history.tables):
             tables.set_history(number, stats.admitted, stats.evicted)
         self._turns.replace_tables(history.steps)

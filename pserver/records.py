@@ -60,6 +60,13 @@ def spans(bits: int) -> Iterator[Span]:
     return (Span(bits, number) for number in range(1 << bits))
 
 
+def between(hashes: U64, first: int, last: int) -> slice:
+    """Where the hashes from `first` to `last` lie among sorted ones."""
+    return slice(
+        hashes.searchsorted(np.uint64(first)), hashes.searchsorted(np.uint64(last), "right")
+    )
+
+
 def joined(pieces: Sequence[Records]) -> Records:
     if len(pieces) == 1:
         return pieces[0]

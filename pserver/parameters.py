@@ -1,0 +1,96 @@
+"""What a job's driver does with the parameters, whether they are embedded or on servers.
+
+    parameters = EmbeddedParameters(config)    # or RemoteParameters(config, addresses, token)
+    parameters.load(folder)                    # if there is something to go on from
+    parameters.set_dense(weights)              # async mode
+    parameters.start_at(generation, step)
+    store = parameters.connect()               # one for each worker
+
+To roll back: `abort`, let the workers stop, `load` or `clear`, `set_dense`, and `start_at` with a
+higher generation.
+"""
+
+import abc
+import os
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from slotrain._native import F32
+from slotrain.pserver.checks import Shapes
+from slotrain.pserver.config import StoreConfig
+from slotrain.pserver.partition import Census, Holder, Share
+from slotrain.pserver.records import TableStats
+from slotrain.pserver.snapshots.folder import Folder
+from slotrain.pserver.snapshots.transfer import Loaded, load, save, total_census
+from slotrain.pserver.store import Store
+
+Place = str | os.PathLike[str]
+
+
+class Parameters(abc.ABC):
+    def __init__(self, config: StoreConfig, holders: Sequence[Holder]) -> None:
+        self.config = config
+        self._holders = holders
+
+    @abc.abstractmethod
+    def connect(self) -> Store:
+        """A store for one worker thread."""
+
+    @abc.abstractmethod
+    def abort(self, reason: str) -> None:
+        """Fail every waiting push, and all later ones until `start_at`, with this reason.
+
+        Any thread may call it, and it raises nothing even if servers are lost.
+        """
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Free embedded tables, or hang up on servers, which keep theirs."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.close()
+
+    def start_at(self, generation: int, step: int) -> None:
+        """Expect this step next, and refuse older generations. At first both are 0."""
+        for holder in self._holders:
+            holder.start_at(generation, step)
+
+    def set_dense(self, weights: F32) -> None:
+        """Set the flat weights to which async workers add their changes."""
+        Shapes((), self.config.dense_size).check_weights(weights)
+        for number, holder in enumerate(self._holders):
+            holder.set_dense(weights[Share(number, len(self._holders)).dense(len(weights))])
+
+    def get_dense(self) -> F32:
+        """Async mode: the weights with every change added. Sync workers have their own."""
+        return np.concatenate([holder.get_dense() for holder in self._holders])
+
+    def stats(self) -> dict[str, TableStats]:
+        """By table, over all servers. It may be called while workers train."""
+        names = [table.name for table in self.config.tables]
+        return dict(zip(names, total_census(self._holders).tables, strict=True))
+
+    def clear(self) -> None:
+        """Drop every key, as before the first step."""
+        for holder in self._holders:
+            holder.clear(Census(0, []))
+
+    def save(self, folder: Place, parent: Place | None = None) -> None:
+        """Write the tables, but not the dense weights, to a path or URL. No push may be in flight.
+
+        With a `parent`, an earlier snapshot, only what differs from it is written. The files are
+        the same on any number of servers, and replace a snapshot in `folder` atomically.
+        """
+        save(self._holders, self.config, Folder(folder), None if parent is None else Folder(parent))
+
+    def load(self, folder: Place) -> Loaded:
+        """Replace the tables by a snapshot's, matched by name. Call `start_at` afterwards.
+
+        A damaged snapshot, or one with another width for a table, is an `InputError`.
+        """
+        return load(self._holders, self.config, Folder(folder))

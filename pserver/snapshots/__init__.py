@@ -1,0 +1,1 @@
+"""Tables in files: safetensors shards, and a manifest that is written last."""
