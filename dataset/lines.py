@@ -6,20 +6,22 @@ from collections.abc import Generator
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slotrain._native import I64, U8
+from slotrain.dataset.formats.scanning import find_line_breaks, mark_filled_lines
 from slotrain.dataset.limits import LINE_BYTES_MAX
 from slotrain.dataset.pipes import Readable
 from slotrain.dataset.sources import Chunk, open_text
 from slotrain.errors import InputError
 
 BLOCK_BYTES = 2 << 20
-#: Parsers load eight bytes at a time, so this many follow the end of any text.
-PADDING_BYTES = 16
+#: Parsers load 64 bytes at a time, so this many follow the end of any text.
+PADDING_BYTES = 64
 
 _SMALL_READ_BYTES = 64 << 10
 _COUNTING_BYTES = 8 << 20
-_LF, _CR = 10, 13
+_LF, _CR, _QUOTE = b'\n\r"'
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _SAVE_AS_UTF8 = "is UTF-16 or UTF-32 text; save it as UTF-8"
 _SIGNATURES = {
@@ -48,8 +50,16 @@ class Lines:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, part: slice) -> "Lines":
-        return replace(self, starts=self.starts[part], ends=self.ends[part], places=self.places[part])
+    def __getitem__(self, part: slice | NDArray[np.bool_]) -> "Lines":
+        return replace(
+            self, starts=self.starts[part], ends=self.ends[part], places=self.places[part]
+        )
+
+    def filled(self, delimiter: str = " ") -> "Lines":
+        """Without the lines that hold only blanks and delimiters."""
+        filled = np.empty(len(self), np.uint8)
+        mark_filled_lines(self.text, self.starts, self.ends, ord(delimiter), filled)
+        return self[filled.view(bool)]
 
     def decoded(self, line: int) -> str:
         return self.text[self.starts[line] : self.ends[line]].tobytes().decode(errors="replace")
@@ -59,16 +69,21 @@ class Lines:
         return _lines_before(self.chunk) + int(self.places[line]) + 1
 
 
+def padded(text: bytes) -> U8:
+    return np.frombuffer(bytearray(text + bytes(PADDING_BYTES)), np.uint8)
+
+
 def lines_of(text: bytes, path: str = "") -> Lines:
     """The lines of some text that is already in memory."""
-    padded = np.frombuffer(text + b"\n" + bytes(PADDING_BYTES), np.uint8).copy()
-    return _cut(padded, np.flatnonzero(padded == _LF), 0, Chunk(path, 0, len(text)))
+    whole = padded(text + b"\n")
+    breaks = find_line_breaks(whole, len(text) + 1)
+    return _cut(whole, breaks, np.arange(len(breaks)), Chunk(path, 0, len(text)))
 
 
-def _cut(text: U8, breaks: I64, place: int, chunk: Chunk) -> Lines:
+def _cut(text: U8, breaks: I64, places: I64, chunk: Chunk) -> Lines:
     starts = np.concatenate(([0], breaks[:-1] + 1))
     ends = breaks - ((breaks > starts) & (text[breaks - 1] == _CR))
-    return Lines(text, starts, ends, np.arange(place, place + len(breaks)), chunk)
+    return Lines(text, starts, ends, places, chunk)
 
 
 def _fill(stream: Readable, buffer: U8) -> int:
@@ -78,8 +93,13 @@ def _fill(stream: Readable, buffer: U8) -> int:
     return filled
 
 
-def read_lines(chunk: Chunk, pipe_command: str | None = None) -> Generator[Lines, None, None]:
-    """The lines that start in a chunk, a few megabytes at a time. No block is empty."""
+def read_lines(
+    chunk: Chunk, pipe_command: str | None = None, multiline: bool = False
+) -> Generator[Lines, None, None]:
+    """The lines that start in a chunk, a few megabytes at a time. No block is empty.
+
+    With `multiline`, a line goes on past a line break that is within quotes.
+    """
     # From one byte early, the first line break ends the last line of the chunk before.
     position = max(chunk.start - 1, 0)
     place = -1 if chunk.start else 0
@@ -102,13 +122,18 @@ def read_lines(chunk: Chunk, pipe_command: str | None = None) -> Generator[Lines
             if at_end and size and text[size - 1] != _LF:
                 text[size] = _LF
                 size += 1
-            breaks = np.flatnonzero(text[:size] == _LF)
-            _refuse_long_line(np.diff(breaks, prepend=-1, append=size), place, chunk)
+            breaks = find_line_breaks(text, size)
+            places = np.arange(place, place + len(breaks) + 1)
+            if multiline:
+                closed = np.searchsorted(np.flatnonzero(text[:size] == _QUOTE), breaks) % 2 == 0
+                closed[-1:] |= at_end
+                breaks, places = breaks[closed], places[np.append(True, closed)]
+            _refuse_long_line(np.diff(breaks, prepend=-1, append=size), places, chunk)
             used = int(breaks[-1]) + 1 if len(breaks) else 0
             rest = text[used:size].copy()
             if not used:
                 continue
-            lines = _cut(text, breaks, place, chunk)
+            lines = _cut(text, breaks, places[:-1], chunk)
             if chunk.stop is not None:
                 lines = lines[: np.searchsorted(lines.starts, chunk.stop - position)]
             if place < 0:
@@ -116,7 +141,7 @@ def read_lines(chunk: Chunk, pipe_command: str | None = None) -> Generator[Lines
             elif position == 0 and text[:used][:3].tobytes() == _BYTE_ORDER_MARK:
                 lines.starts[0] = len(_BYTE_ORDER_MARK)
             position += used
-            place += len(breaks)
+            place = int(places[-1])
             if len(lines):
                 yield lines
 
@@ -137,9 +162,9 @@ def _refuse_other_kinds(head: bytes, path: str) -> None:
         raise InputError(f"{path} ends its lines with CR alone; save it with LF or CRLF line ends")
 
 
-def _refuse_long_line(lengths: I64, place: int, chunk: Chunk) -> None:
+def _refuse_long_line(lengths: I64, places: I64, chunk: Chunk) -> None:
     if lengths.max() > LINE_BYTES_MAX + 1:
-        number = _lines_before(chunk) + place + int(lengths.argmax()) + 1
+        number = _lines_before(chunk) + int(places[lengths.argmax()]) + 1
         raise InputError(
             f"{chunk.path}, line {number}: it is longer than the limit of {LINE_BYTES_MAX >> 20} MiB"
         )

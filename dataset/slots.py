@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, FiniteFloat, PositiveInt, field_validator
+from pydantic import ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, field_validator
 from pydantic.dataclasses import dataclass
 
 from slotrain.dataset.limits import BUCKETS_MAX, SLOTS_MAX
@@ -43,7 +43,7 @@ class Slot:
     loss_weight: float = 1.0
     #: The column to read, if not `name`. Where columns have no names: the name of the slot whose
     #: column this one shares, or a position counted from 0.
-    column: int | str | None = None
+    column: NonNegativeInt | str | None = None
     #: The character between the values of one cell.
     separator: str | None = None
     #: A label is 1 where its text is one of these, or where its number is at least `threshold`.
@@ -109,6 +109,12 @@ class Slot:
     def makes_key(self) -> bool:
         """Whether its transform turns a number into a key, which makes the slot sparse."""
         return self.transform == "bucketize" or self.transform in TIME_TRANSFORMS
+
+    @property
+    def needs_fitting(self) -> bool:
+        """Whether its transform still lacks statistics of the data."""
+        fitted = {"standardize": self.mean, "bucketize": self.bounds}
+        return self.kind != "skip" and fitted.get(self.transform or "", ()) is None
 
     @property
     def holds_integers(self) -> bool:

@@ -103,7 +103,7 @@ class DataSpec(BaseModel):
             changed = getattr(self, option) != DataSpec.model_fields[option].default
             if changed and option not in reader.options:
                 raise ValueError(f"the {self.format} format has no use for `{option}`")
-        reader.sources(self, self.all_slots)
+        reader.check(self)
         return self
 
     @property

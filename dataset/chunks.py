@@ -1,0 +1,37 @@
+"""Files to numbered chunks, and a chunk to rows."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from slotrain.dataset.formats import format_class
+from slotrain.dataset.parsed import Parsed
+from slotrain.dataset.sources import Chunk, list_files
+from slotrain.dataset.spec import DataSpec, Purpose
+from slotrain.dataset.transforms import unfitted_as_numbers
+
+__all__ = ["CHUNK_BYTES", "Chunk", "list_chunks", "read_chunk", "warm_up"]
+
+CHUNK_BYTES = 16 << 20
+
+
+def list_chunks(
+    spec: DataSpec,
+    paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    chunk_bytes: int = CHUNK_BYTES,
+) -> list[Chunk]:
+    """The chunks of the files that the paths name, in file order."""
+    chunks: list[Chunk] = []
+    for file in list_files(paths):
+        for size_bytes, start, stop in format_class(spec.format).ranges(spec, file, chunk_bytes):
+            chunks.append(Chunk(file.path, len(chunks), size_bytes, start, stop, file.modified_ns))
+    return chunks
+
+
+def read_chunk(spec: DataSpec, chunk: Chunk, purpose: Purpose = "train") -> Iterator[Parsed]:
+    """A chunk's rows in order, a few megabytes at a time. Closing it closes the file."""
+    return format_class(spec.format)(spec, chunk, purpose).read()
+
+
+def warm_up(spec: DataSpec) -> None:
+    """Compile or load the kernels that reading needs."""
+    format_class(spec.format)(unfitted_as_numbers(spec), Chunk("", 0, 0), "train").warm_up()

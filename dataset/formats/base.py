@@ -1,0 +1,235 @@
+"""What a format is, and what the formats of text lines share."""
+
+import contextlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from slotrain.dataset.formats.cells import Cells, Encoding
+from slotrain.dataset.formats.convert import Converted, Converter, Source
+from slotrain.dataset.formats.faults import Rejection, explain
+from slotrain.dataset.limits import SLOTS_MAX
+from slotrain.dataset.lines import Lines, lines_of, read_head, read_lines
+from slotrain.dataset.parsed import BadLine, Parsed, brief
+from slotrain.dataset.slots import Slot
+from slotrain.dataset.sources import Chunk, File, codec_of
+from slotrain.dataset.spec import DataSpec, Purpose
+from slotrain.errors import suggest
+
+_ROWS_AT_ONCE = 1 << 15
+_VALUES_AT_ONCE = 1 << 20
+_HEAD_LINES = 64
+_NAMES_SHOWN = 20
+_QUOTED_CHARACTERS_MAX = 10_000
+
+
+class Format(ABC):
+    """Reads one chunk."""
+
+    #: The settings of a `DataSpec` that it honours, besides `slots` and `padding_key`.
+    options: ClassVar[tuple[str, ...]] = ()
+    #: The slots of a job that declares none.
+    built_in_slots: ClassVar[tuple[Slot, ...]] = ()
+
+    def __init__(self, spec: DataSpec, chunk: Chunk, purpose: Purpose) -> None:
+        self.spec, self.chunk, self.purpose = spec, chunk, purpose
+        #: The slots to deliver.
+        self.wanted = spec.layout_for(purpose).slots
+        self.notes: list[str] = []
+        widths = sum(slot.width for slot in spec.all_slots)
+        self.rows_at_once = min(max(_VALUES_AT_ONCE // widths, 1), _ROWS_AT_ONCE)
+
+    @classmethod
+    def check(cls, spec: DataSpec) -> None:
+        """Raise ValueError where the slots cannot be those of this format."""
+        return
+
+    @classmethod
+    @abstractmethod
+    def ranges(
+        cls, spec: DataSpec, file: File, chunk_bytes: int
+    ) -> list[tuple[int, int, int | None]]:
+        """The `size_bytes`, `start` and `stop` of each chunk of a file."""
+
+    @abstractmethod
+    def read(self) -> Iterator[Parsed]: ...
+
+    def warm_up(self) -> None:
+        """Compile or load the kernels that reading needs."""
+        sources = {slot.name: Source(0, Encoding.TEXT) for slot in self.wanted}
+        Converter(self.spec, self.purpose, sources)(Cells.for_lines(lines_of(b"").filled(), 1), {})
+
+    def note_undeclared(self, noun: str, names: Sequence[str]) -> None:
+        if names:
+            shown = ", ".join(map(brief, names[:_NAMES_SHOWN]))
+            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            self.notes.append(f"skipping {noun} that no slot declares: {shown}{more}")
+
+
+class TextFormat(Format):
+    """A row is a line."""
+
+    options: ClassVar[tuple[str, ...]] = ("pipe_command",)
+
+    @classmethod
+    def ranges(
+        cls, spec: DataSpec, file: File, chunk_bytes: int
+    ) -> list[tuple[int, int, int | None]]:
+        count = -(-file.size_bytes // chunk_bytes)
+        if count <= 1 or spec.pipe_command or spec.multiline or codec_of(file.path):
+            return [(file.size_bytes, 0, None)]
+        cuts = [file.size_bytes * number // count for number in range(count + 1)]
+        return [(stop - start, start, stop) for start, stop in itertools.pairwise(cuts)]
+
+    @property
+    def needs_head(self) -> bool:
+        """Whether `prepare` looks at the first lines of the file."""
+        return False
+
+    @abstractmethod
+    def prepare(self, head: Lines) -> None:
+        """Work out where the slots are."""
+
+    @abstractmethod
+    def parse(self, lines: Lines) -> Iterable[Parsed]:
+        """The rows of some lines, of which none is blank."""
+
+    def data_lines(self, lines: Lines) -> Lines:
+        return lines.filled()
+
+    def read(self) -> Iterator[Parsed]:
+        spec, prepared = self.spec, False
+        with contextlib.closing(
+            read_lines(self.chunk, spec.pipe_command, spec.multiline)
+        ) as blocks:
+            for block in blocks:
+                if not prepared:
+                    is_range = self.chunk.stop is not None
+                    head = (
+                        read_head(self.chunk) if is_range and self.needs_head else block
+                    ).filled()
+                    if not len(head):
+                        continue
+                    self.prepare(head[:_HEAD_LINES])
+                    prepared = True
+                lines = self.data_lines(block)
+                for start in range(0, len(lines), self.rows_at_once):
+                    yield from self.parse(lines[start : start + self.rows_at_once])
+
+    def parsed(self, lines: Lines, converted: Converted) -> Parsed:
+        rejected = [
+            BadLine(
+                line - order,
+                self.chunk.path,
+                lines.number(line),
+                *rejection,
+                lines.decoded(line)[:_QUOTED_CHARACTERS_MAX],
+            )
+            for order, (line, rejection) in enumerate(converted.rejections.items())
+        ]
+        notes, self.notes = self.notes, []
+        return Parsed(converted.batch, rejected, converted.missing_dense, notes)
+
+
+class CompiledFormat(TextFormat):
+    """A kernel cuts the lines into cells."""
+
+    encoding: ClassVar[Encoding] = Encoding.TOKEN
+    #: For each field of a line, the slot that a message about it names.
+    fields: list[Slot | None]
+    converter: Converter
+
+    @abstractmethod
+    def cut(self, lines: Lines) -> Cells: ...
+
+    def reject(self, cells: Cells, lines: Lines, line: int) -> Rejection:
+        field = cells.faults[line, 1]
+        slot = self.fields[field] if field >= 0 else None
+        return explain(cells.text, cells.faults[line], slot, self.encoding)
+
+    def parse(self, lines: Lines) -> Iterator[Parsed]:
+        cells = self.cut(lines)
+        bad = np.flatnonzero(cells.faults[:, 0]).tolist()
+        rejections = {line: self.reject(cells, lines, line) for line in bad}
+        yield self.parsed(lines, self.converter(cells, rejections))
+
+    def warm_up(self) -> None:
+        nothing = lines_of(b"").filled()
+        self.prepare(nothing)
+        list(self.parse(nothing))
+
+
+class PositionalFormat(CompiledFormat):
+    """The slots come in their declared order."""
+
+    options: ClassVar[tuple[str, ...]] = ("pipe_command", "extra_slots")
+    #: Between the values of one field.
+    separator: ClassVar[str | None] = None
+
+    @classmethod
+    def check(cls, spec: DataSpec) -> None:
+        positions(spec.all_slots)
+
+    @property
+    def needs_head(self) -> bool:
+        return self.purpose == "predict"
+
+    def prepare(self, head: Lines) -> None:
+        def misfits(places: dict[str, int]) -> int:
+            self.fields = slots_by_position(self.spec.all_slots, places)
+            return int(np.count_nonzero(self.cut(head).faults[:, 0]))
+
+        choices = arrangements(self.spec, self.purpose)
+        places = min(choices, key=misfits) if len(choices) > 1 else choices[0]
+        self.fields = slots_by_position(self.spec.all_slots, places)
+        sources = {name: Source(at, self.encoding, self.separator) for name, at in places.items()}
+        self.converter = Converter(self.spec, self.purpose, sources)
+
+
+def column_name(slot: Slot) -> str:
+    """What a slot is called in a format that has names."""
+    return slot.name if slot.column is None else str(slot.column)
+
+
+def positions(slots: Sequence[Slot]) -> dict[str, int]:
+    """Each slot's field in a format that has no names."""
+    own = [slot.name for slot in slots if slot.column in (None, slot.name)]
+    places = {name: place for place, name in enumerate(own)}
+    places |= {slot.name: slot.column for slot in slots if isinstance(slot.column, int)}
+    if max(places.values(), default=0) >= SLOTS_MAX:
+        raise ValueError(f"a `column` lies past the limit of {SLOTS_MAX:,} slots")
+    for slot in slots:
+        if slot.name not in places and slot.column not in places:
+            raise ValueError(
+                f"slot {slot.name}: the columns have no names, so `column` must be a position or "
+                f"another slot; {suggest(str(slot.column), places)}"
+            )
+    return {slot.name: places.get(slot.name, places.get(str(slot.column), 0)) for slot in slots}
+
+
+def arrangements(spec: DataSpec, purpose: Purpose) -> list[dict[str, int]]:
+    """The positions that a file may use: to predict, it may lack labels, and weights too."""
+    places = positions(spec.all_slots)
+    choices = [places]
+    for kinds in [("label",), ("label", "weight")] if purpose == "predict" else []:
+        absent = {places[slot.name] for slot in spec.all_slots if slot.kind in kinds}
+        absent -= {places[slot.name] for slot in spec.layout_for(purpose).slots}
+        choice = {
+            name: place - sum(other < place for other in absent)
+            for name, place in places.items()
+            if place not in absent
+        }
+        if choice and choice not in choices:
+            choices.append(choice)
+    return choices
+
+
+def slots_by_position(slots: Sequence[Slot], places: dict[str, int]) -> list[Slot | None]:
+    fields: list[Slot | None] = [None] * (max(places.values()) + 1)
+    for slot in reversed(slots):
+        if slot.name in places:
+            fields[places[slot.name]] = slot
+    return fields

@@ -1,0 +1,251 @@
+"""Cells to a batch: values read, transformed and checked, and each bad row explained."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slotrain._native import F32, I32, U8, U64
+from slotrain.dataset.batch import Batch, Column, Ragged, take_column
+from slotrain.dataset.formats.cells import Cells, Encoding
+from slotrain.dataset.formats.faults import Rejection, explain, refuse_numbers
+from slotrain.dataset.formats.kernel import TARGET, Action, read_values
+from slotrain.dataset.formats.values import key_of_span
+from slotrain.dataset.limits import ROW_KEYS_MAX
+from slotrain.dataset.lines import padded
+from slotrain.dataset.slots import Slot
+from slotrain.dataset.spec import DataSpec, Purpose
+from slotrain.errors import InputError
+
+_KEY_ACTIONS = {
+    "bucketize": Action.BUCKET,
+    "hour_of_day": Action.HOUR_OF_DAY,
+    "weekday": Action.WEEKDAY,
+}
+
+
+class Source(NamedTuple):
+    """Where a slot's values are among the cells."""
+
+    field: int
+    encoding: Encoding
+    #: Unless the slot names its own.
+    separator: str | None = None
+    threshold: float | None = None
+
+
+class Converted(NamedTuple):
+    #: The good rows.
+    batch: Batch
+    #: By row of the cells, in rising order.
+    rejections: dict[int, Rejection]
+    missing_dense: int
+
+
+def key_of_text(text: str) -> int:
+    """The key that the key rule gives a categorical value."""
+    encoded = text.strip(" \t\r").encode()
+    return int(key_of_span(padded(encoded), 0, len(encoded)))
+
+
+class _Pass:
+    """One run of the kernel, for some slots."""
+
+    def __init__(
+        self,
+        spec: DataSpec,
+        sources: Mapping[str, Source],
+        actions: Sequence[tuple[Slot, Action]],
+        padding_key: int | None = None,
+    ) -> None:
+        self._slots = [slot for slot, _ in actions]
+        self._encodings = [sources[slot.name].encoding for slot in self._slots]
+        self._point = ord(spec.decimal)
+        self._padding = np.array([] if padding_key is None else [padding_key % 2**64], np.uint64)
+        self._columns = self._lists = 0
+        targets = []
+        bounds: list[float] = []
+        positives: list[int] = []
+        for slot, action in actions:
+            source = sources[slot.name]
+            separator = slot.separator or source.separator
+            splits = separator and source.encoding <= Encoding.CSV_TEXT and action != Action.SPAN
+            low = high = 0
+            if action == Action.IS_POSITIVE:
+                low = len(positives)
+                positives += _positive_keys(slot, source.encoding)
+                high = len(positives)
+            elif action in (Action.BUCKET, Action.AT_LEAST):
+                low = len(bounds)
+                bounds += _bounds(slot, source)
+                high = len(bounds)
+            width = 0 if slot.kind == "sparse" and not slot.makes_key else slot.width
+            code = ord(separator) if separator and splits else -1
+            targets.append(
+                (source.field, source.encoding, action, code, width, self._columns, low, high)
+            )
+            self._columns += slot.width * (action >= Action.NUMBER)
+            self._lists += action < Action.NUMBER
+        self._targets = np.array(targets, TARGET)
+        self._bounds = np.array(bounds, np.float64)
+        self._positives = np.array(positives, np.uint64)
+
+    def run(self, cells: Cells, rejections: dict[int, Rejection]) -> tuple[U64, I32, F32]:
+        rows = len(cells.ranges)
+        offsets = np.empty(rows * self._lists + 1, np.int32)
+        room = rows * self._lists + len(cells.text) // 8
+        while True:
+            keys, faults = np.empty(room, np.uint64), cells.faults.copy()
+            numbers = np.full((rows, self._columns), np.nan, np.float32)
+            count = read_values(
+                *(cells.text, cells.edges, cells.ranges, self._targets, self._bounds),
+                *(self._positives, self._padding, self._point, ROW_KEYS_MAX),
+                *(keys, offsets, numbers, faults),
+            )
+            if count >= 0:
+                break
+            room = 4 * room + 1
+        for row in np.flatnonzero(faults[:, 0] != cells.faults[:, 0]).tolist():
+            slot, encoding = self._slots[faults[row, 1]], self._encodings[faults[row, 1]]
+            rejections.setdefault(row, explain(cells.text, faults[row], slot, encoding))
+        return keys[:count].copy(), offsets, numbers
+
+
+def _positive_keys(slot: Slot, encoding: Encoding) -> list[int]:
+    texts = (slot.positive,) if isinstance(slot.positive, str) else slot.positive or ()
+    truths = {"false": "0", "true": "1"} if encoding == Encoding.BOOL else {}
+    return [key_of_text(truths.get(text.lower(), text)) for text in texts]
+
+
+def _bounds(slot: Slot, source: Source) -> list[float]:
+    threshold = source.threshold if slot.threshold is None else slot.threshold
+    bounds = slot.bounds if slot.makes_key else (threshold,)
+    # A 32-bit 0.7 is a little less than 0.7, but it must reach that bound.
+    precision = np.float32 if source.encoding == Encoding.SINGLE else np.float64
+    with np.errstate(over="ignore"):
+        return list(np.array(bounds, precision))
+
+
+def _action(slot: Slot, source: Source) -> Action:
+    if slot.holds_keys:
+        return _KEY_ACTIONS.get(slot.transform or "", Action.KEY)
+    if slot.positive is not None:
+        return Action.IS_POSITIVE
+    if slot.threshold is not None or source.threshold is not None:
+        return Action.AT_LEAST
+    return Action.NUMBER
+
+
+class Converter:
+    """Reads the slots of one spec from the cells of one file."""
+
+    def __init__(self, spec: DataSpec, purpose: Purpose, sources: Mapping[str, Source]) -> None:
+        self._layout = layout = spec.layout_for(purpose)
+        self._checks = purpose != "raw"
+        for slot in layout.slots:
+            if slot.needs_fitting:
+                raise InputError(f"slot {slot.name}: {slot.transform} has not been fitted to data")
+        weights = [layout.weight] if layout.weight else []
+        self._numeric = [*layout.dense, *layout.labels, *weights]
+        actions = [
+            (slot, _action(slot, sources[slot.name])) for slot in (*self._numeric, *layout.sparse)
+        ]
+        self._main = _Pass(spec, sources, actions, spec.padding_key)
+        extras = [(slot, Action.SPAN) for slot in layout.ids]
+        extras += [
+            (slot, Action.FLOAT_BITS)
+            for slot in layout.slots
+            if slot.kind == "sparse" and not slot.holds_keys
+        ]
+        if purpose == "raw":
+            extras += [
+                (slot, Action.INTEGER)
+                for slot, action in actions
+                if action == Action.NUMBER and slot.holds_integers and not slot.transform
+            ]
+        self._extras = [(slot, _Pass(spec, sources, [(slot, action)])) for slot, action in extras]
+
+        transforms = [slot.transform for slot in layout.dense for _ in range(slot.width)]
+        self._logged = np.array([transform == "log1p" for transform in transforms], bool)
+        self._scaled = "standardize" in transforms
+        self._mean = np.array([x for s in layout.dense for x in s.mean or [0] * s.width], float)
+        self._std = np.array([x for s in layout.dense for x in s.std or [1] * s.width], float)
+
+    def __call__(self, cells: Cells, rejections: dict[int, Rejection]) -> Converted:
+        """`rejections` explains the faults that the cells came with, and gains the others."""
+        layout = self._layout
+        keys, offsets, numbers = self._main.run(cells, rejections)
+        extras = {
+            slot.name: _extra(slot, cells.text, Ragged(*run.run(cells, rejections)[:2]), rejections)
+            for slot, run in self._extras
+        }
+        if self._checks:
+            refuse_numbers(numbers, self._numeric, rejections)
+        labels_end = layout.dense_width + len(layout.labels)
+        batch = Batch(
+            layout,
+            keys,
+            offsets,
+            np.ascontiguousarray(numbers[:, : layout.dense_width]),
+            np.ascontiguousarray(numbers[:, layout.dense_width : labels_end]),
+            numbers[:, labels_end].copy() if layout.weight else None,
+            extras,
+        )
+        if rejections:
+            batch = batch.take(np.delete(np.arange(batch.rows), list(rejections)))
+        missing_dense = self._transform(batch.dense)
+        return Converted(
+            _without_idle_offsets(batch), dict(sorted(rejections.items())), missing_dense
+        )
+
+    def _transform(self, dense: F32) -> int:
+        missing = np.isnan(dense)
+        if self._logged.any():
+            # In 64 bits, the result does not depend on the processor's vector code.
+            np.copyto(dense, np.log1p(np.maximum(dense, 0), dtype=np.float64), where=self._logged)
+        if self._scaled:
+            with np.errstate(over="ignore"):
+                dense[:] = (dense - self._mean) / self._std
+        count = int(np.count_nonzero(missing)) if self._checks else 0
+        if count:
+            np.putmask(dense, missing, 0)
+        return count
+
+
+def _without_idle_offsets(batch: Batch) -> Batch:
+    offsets = batch.offsets
+    if offsets is None or len(offsets) - 1 != len(batch.keys):
+        return batch
+    if not (offsets[1:] > offsets[:-1]).all():
+        return batch
+    return Batch(
+        batch.layout, batch.keys, None, batch.dense, batch.labels, batch.weights, batch.extras
+    )
+
+
+def _extra(slot: Slot, text: U8, found: Ragged, rejections: dict[int, Rejection]) -> Column:
+    values, offsets = found
+    if slot.kind == "sparse":
+        with np.errstate(over="ignore"):
+            return Ragged(values.view(np.float64).astype(np.float32), offsets)
+    lengths = np.diff(offsets)
+    whole = lengths == slot.width
+    column = np.zeros((len(lengths), slot.width), np.uint64)
+    column[whole] = values[np.repeat(whole, lengths)].reshape(-1, slot.width)
+    if slot.kind == "id":
+        return _texts(text, column[:, 0])
+    for row in np.flatnonzero(~whole).tolist():
+        rejections.setdefault(row, Rejection(slot.name, "it is empty, and an integer has no NaN"))
+    shape = (slot.shape,) if isinstance(slot.shape, int) else slot.shape
+    integers = column.view(np.uint64 if slot.dtype == "uint64" else np.int64)
+    return integers.reshape(len(lengths), *shape)
+
+
+def _texts(text: U8, spans: U64) -> Any:
+    """The strings in some spans, decoded in one call with a NUL after each."""
+    edges = np.stack([spans >> np.uint64(32), spans & np.uint64(2**32 - 1)], 1).astype(np.int32)
+    edges[:, 1] += 1
+    joined, offsets = take_column(Ragged(text, edges.ravel()), np.arange(0, edges.size, 2))
+    joined[joined == 0] = 0xFF
+    joined[offsets[1:] - 1] = 0
+    return np.array(joined.tobytes().decode(errors="replace").split("\0")[:-1], object)

@@ -1,0 +1,68 @@
+"""Criteo's logs: a label, 13 counts and 26 categories between tabs, with no header."""
+
+import numpy as np
+
+from slotrain._native import I32, I64, U8, jit
+from slotrain.dataset.formats.base import PositionalFormat
+from slotrain.dataset.formats.cells import Cells, Encoding, set_fault
+from slotrain.dataset.formats.faults import Rejection
+from slotrain.dataset.formats.scanning import TAB, first_bits, lowest_bit, matches_at
+from slotrain.dataset.formats.values import Fault
+from slotrain.dataset.lines import Lines
+from slotrain.dataset.slots import Slot
+
+
+@jit
+def _cut(
+    text: U8, starts: I64, ends: I64, extra_slots: bool, edges: I32, ranges: I32, faults: I32
+) -> None:
+    fields, token = ranges.shape[1], 0
+    for row in range(len(starts)):
+        first, end = token, ends[row]
+        edges[2 * token] = starts[row]
+        for start in range(starts[row], end, 64):
+            tabs = matches_at(text, start, TAB) & first_bits(end - start)
+            while tabs:
+                position = start + lowest_bit(tabs)
+                token += 1
+                edges[np.uint64(2 * token - 1)], edges[np.uint64(2 * token)] = (
+                    position,
+                    position + 1,
+                )
+                tabs &= tabs - np.uint64(1)
+        edges[2 * token + 1] = end
+        token += 1
+        found = token - first
+        if found < fields or (found > fields and not extra_slots):
+            place = found if found < fields else -1
+            set_fault(faults, row, Fault.WRONG_CELL_COUNT.value, place, found, fields)
+        for field in range(fields):
+            ranges[row, field, 0], ranges[row, field, 1] = first + field, first + field + 1
+
+
+class Criteo(PositionalFormat):
+    encoding = Encoding.TEXT
+    built_in_slots = (
+        Slot("label", "label"),
+        Slot("I{1..13}", "dense", transform="log1p"),
+        Slot("C{1..26}", "sparse"),
+    )
+
+    def cut(self, lines: Lines) -> Cells:
+        cells = Cells.for_lines(lines, len(self.fields))
+        _cut(
+            *(lines.text, lines.starts, lines.ends, self.spec.extra_slots),
+            *(cells.edges, cells.ranges, cells.faults),
+        )
+        return cells
+
+    def reject(self, cells: Cells, lines: Lines, line: int) -> Rejection:
+        slot, cause = super().reject(cells, lines, line)
+        found, wanted = cells.faults[line, 2:]
+        if found == 1:
+            return Rejection(None, f"{cause}: it has no tab; for other delimiters, use format csv")
+        if found == wanted - 1:
+            return Rejection(
+                None, f"{cause}: it lacks a cell, such as the label or an empty last one"
+            )
+        return Rejection(slot, cause)

@@ -1,0 +1,138 @@
+"""Compiled ways to look at text many bytes at a time. The text must end in padding."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from slotrain._native import I32, I64, U8, inline, intrinsic, jit
+
+TAB, CR, SPACE = 9, 13, 32
+_ONE = np.uint64(1)
+_I64 = ir.IntType(64)
+
+
+def _load(context: Any, builder: Any, signature: Any, arguments: Any, kind: Any, size: int) -> Any:
+    text = context.make_array(signature.args[0])(context, builder, arguments[0])
+    position = context.cast(builder, arguments[1], signature.args[1], types.int64)
+    if context.enable_boundscheck:
+        for edge in (position, builder.add(position, _I64(size - 1))):
+            cgutils.do_boundscheck(context, builder, edge, text.nitems)
+    pointer = builder.bitcast(builder.gep(text.data, [position]), kind.as_pointer())
+    return builder.load(pointer, align=1)
+
+
+@intrinsic
+def byte_at(typing_context: Any, text: Any, position: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.zext(_load(context, builder, signature, arguments, ir.IntType(8), 1), _I64)
+
+    return types.int64(text, position), emit
+
+
+@intrinsic
+def word_at(typing_context: Any, text: Any, position: Any) -> Any:
+    """Eight bytes, the first one lowest."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _load(context, builder, signature, arguments, _I64, 8)
+
+    return types.uint64(text, position), emit
+
+
+@intrinsic
+def matches_at(typing_context: Any, text: Any, position: Any, byte: Any) -> Any:
+    """Bit i says whether `text[position + i] == byte`, for 64 bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector, lanes = ir.VectorType(ir.IntType(8), 64), ir.VectorType(ir.IntType(32), 64)
+        wanted = builder.trunc(arguments[2], ir.IntType(8))
+        first = builder.insert_element(vector(None), wanted, _I64(0))
+        everywhere = builder.shuffle_vector(first, first, lanes(None))
+        loaded = _load(context, builder, signature, arguments, vector, 64)
+        return builder.bitcast(builder.icmp_unsigned("==", loaded, everywhere), _I64)
+
+    return types.uint64(text, position, types.int64), emit
+
+
+@intrinsic
+def lowest_bit(typing_context: Any, bits: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return types.int64(types.uint64), emit
+
+
+@inline
+def first_bits(count: int) -> np.uint64:
+    return ~np.uint64(0) if count >= 64 else (_ONE << np.uint64(count)) - _ONE
+
+
+@inline
+def is_blank(byte: int) -> bool:
+    return (byte == SPACE) | (byte == TAB) | (byte == CR)
+
+
+@inline
+def trimmed(text: U8, start: int, end: int) -> tuple[int, int]:
+    while start < end and is_blank(byte_at(text, start)):
+        start += 1
+    while start < end and is_blank(byte_at(text, end - 1)):
+        end -= 1
+    return start, end
+
+
+@inline
+def find(text: U8, start: int, end: int, byte: int) -> int:
+    """Where a byte first is, or else `end`."""
+    while start < end:
+        found = matches_at(text, start, byte)
+        if found:
+            return min(start + int(lowest_bit(found)), end)
+        start += 64
+    return end
+
+
+@inline
+def split_at_blanks(text: U8, start: int, end: int, edges: I32, tokens: int) -> int:
+    """Append a line's tokens to the `tokens` that `edges` has, and give their new number."""
+    used = np.uint64(2 * tokens)
+    carry = np.uint64(0)
+    while start <= end:
+        blanks = matches_at(text, start, SPACE) | matches_at(text, start, TAB)
+        solid = ~(blanks | matches_at(text, start, CR)) & first_bits(end - start)
+        changes = solid ^ ((solid << _ONE) | carry)
+        carry = solid >> np.uint64(63)
+        while changes:
+            edges[used] = start + lowest_bit(changes)
+            used += _ONE
+            changes &= changes - _ONE
+        start += 64
+    return int(np.int64(used >> _ONE))
+
+
+@jit
+def find_line_breaks(text: U8, size: int) -> I64:
+    breaks = np.empty(size, np.int32)
+    count = 0
+    for start in range(0, size, 64):
+        found = matches_at(text, start, 10) & first_bits(size - start)
+        while found:
+            breaks[count] = start + lowest_bit(found)
+            count += 1
+            found &= found - _ONE
+    return breaks[:count].astype(np.int64)
+
+
+@jit
+def mark_filled_lines(text: U8, starts: I64, ends: I64, delimiter: int, filled: U8) -> None:
+    """A line is filled if it holds more than blanks and delimiters."""
+    for line in range(len(starts)):
+        filled[line] = 0
+        for position in range(starts[line], ends[line]):
+            byte = byte_at(text, position)
+            if not is_blank(byte) and byte != delimiter:
+                filled[line] = 1
+                break

@@ -1,0 +1,107 @@
+"""Fitting the transforms that need statistics. The results become part of the slots."""
+
+import contextlib
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from slotrain._native import F32
+from slotrain.dataset.batch import Batch
+from slotrain.dataset.formats import format_class
+from slotrain.dataset.slots import Slot
+from slotrain.dataset.sources import Chunk
+from slotrain.dataset.spec import DataSpec
+
+FITTED_ROWS = 1_000_000
+_DEFAULT_QUANTILES = 32
+
+
+def unfitted_as_numbers(spec: DataSpec) -> DataSpec:
+    """A spec that delivers as plain dense slots those which still need fitting."""
+    slots = tuple(
+        replace(slot, kind="dense", transform=None, quantiles=None, dtype=None)
+        if slot.needs_fitting
+        else slot
+        for slot in spec.slots
+    )
+    return spec.model_copy(update={"slots": slots})
+
+
+def fit_transforms(spec: DataSpec, chunks: Sequence[Chunk], rows: int = FITTED_ROWS) -> DataSpec:
+    """The spec with its means, deviations and quantile bounds fitted on the first `rows` rows.
+
+    Missing values take no part. Nothing is read where nothing needs fitting.
+    """
+    fitters = {
+        slot.name: _Quantiles(slot) if slot.makes_key else _Moments(slot)
+        for slot in spec.slots
+        if slot.needs_fitting
+    }
+    if not fitters:
+        return spec
+    with contextlib.closing(_first_rows(unfitted_as_numbers(spec), chunks, rows)) as batches:
+        for batch in batches:
+            for name, fitter in fitters.items():
+                fitter.add(batch[name].reshape(batch.rows, -1))
+    slots = tuple(fitters[s.name].fitted() if s.name in fitters else s for s in spec.slots)
+    return spec.model_copy(update={"slots": slots})
+
+
+def _first_rows(spec: DataSpec, chunks: Sequence[Chunk], rows: int) -> Generator[Batch, None, None]:
+    """Bad lines count towards `rows`, so that a wrong file is not read to its end."""
+    for chunk in chunks:
+        for part in format_class(spec.format)(spec, chunk, "raw").read():
+            bad = sum(line.row + order < rows for order, line in enumerate(part.rejected))
+            if good := min(part.batch.rows, rows - bad):
+                yield part.batch.slice(0, good)
+            rows -= good + bad
+            if not rows:
+                return
+
+
+class _Moments:
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._count, self._mean, self._squares = np.zeros((3, slot.width))
+
+    def add(self, values: F32) -> None:
+        known = np.isfinite(values)
+        count = known.sum(0)
+        mean = values.sum(0, np.float64, where=known) / np.maximum(count, 1)
+        step, share = mean - self._mean, count / np.maximum(self._count + count, 1)
+        self._squares += (
+            np.square(values - mean).sum(0, where=known) + step**2 * self._count * share
+        )
+        self._mean += step * share
+        self._count += count
+
+    def fitted(self) -> Slot:
+        std = np.sqrt(self._squares / np.maximum(self._count, 1))
+        std[std <= 1e-9 * np.abs(self._mean)] = 1
+        return replace(self._slot, mean=tuple(self._mean.tolist()), std=tuple(std.tolist()))
+
+
+class _Quantiles:
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._values = [np.empty(0, np.float32)]
+
+    def add(self, values: F32) -> None:
+        self._values.append(values[np.isfinite(values)])
+
+    def fitted(self) -> Slot:
+        values, counts = np.unique(np.concatenate(self._values), return_counts=True)
+        reached = np.cumsum(counts)
+        # The last value of each bucket. A value that fills several buckets gets just one, and the
+        # other values share the rest.
+        lasts, used = [], 0
+        for buckets_left in range(self._slot.quantiles or _DEFAULT_QUANTILES, 1, -1):
+            last = int(np.searchsorted(reached, used + (counts.sum() - used) / buckets_left))
+            if last >= len(values) - 1:
+                break
+            lasts.append(last)
+            used = reached[last]
+        # Midway between two values, a bound is safe from their rounding to 32 bits.
+        bounds = tuple((float(values[last]) + float(values[last + 1])) / 2 for last in lasts)
+        return replace(self._slot, bounds=bounds)
