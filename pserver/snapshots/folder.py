@@ -1,11 +1,12 @@
-"""A snapshot's folder, on this machine or at a URL."""
+"""A folder of saved files, on this machine or at a URL."""
 
 import contextlib
+import functools
 import os
 import posixpath
 import re
+import shutil
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,6 +15,14 @@ import numpy as np
 
 from slotrain._native import U8
 from slotrain.errors import InputError, SlotrainError
+
+
+@functools.lru_cache(maxsize=16)
+def _filesystem(root_url: str) -> tuple[Any, str]:
+    from pyarrow import fs
+
+    filesystem, root = fs.FileSystem.from_uri(root_url)
+    return filesystem, root.rstrip("/")
 
 
 class Folder:
@@ -27,13 +36,18 @@ class Folder:
     def __str__(self) -> str:
         return f"{self._root or ''}{self._path}"
 
-    @cached_property
-    def _remote(self) -> tuple[Any, str]:
-        from pyarrow import fs
+    def __fspath__(self) -> str:
+        return self._url.geturl() if self._url else self._path
 
+    @property
+    def is_local(self) -> bool:
+        return self._url is None
+
+    @property
+    def _remote(self) -> tuple[Any, str]:
         assert self._url
-        filesystem, path = fs.FileSystem.from_uri(self._url.geturl())
-        return filesystem, path.rstrip("/")
+        filesystem, root = _filesystem(self._url._replace(path="/").geturl())
+        return filesystem, root + self._path
 
     def way_to(self, other: "Folder") -> str:
         if other._root != self._root:
@@ -101,3 +115,53 @@ class Folder:
                 self._remote[0].delete_file(f"{self._remote[1]}/{name}")
             else:
                 Path(self._path, name).unlink()
+
+    def has(self, name: str) -> bool:
+        """Whether a file or a folder of this name is here."""
+        with self._explained("read", name):
+            if not self._url:
+                return os.path.lexists(Path(self._path, name))
+            filesystem, path = self._remote
+            return bool(filesystem.get_file_info(f"{path}/{name}").type.name != "NotFound")
+
+    def files(self, name: str = ".") -> list[str]:
+        """The file of this name, or all files under it, as paths from here."""
+        if not self._url:
+            top = Path(self._path, name)
+            found = [top] if top.is_file() else (path for path in top.rglob("*") if path.is_file())
+            return sorted(str(path.relative_to(self._path)) for path in found)
+        from pyarrow import fs
+
+        with self._explained("list", name):
+            filesystem, path = self._remote
+            remote_top = posixpath.normpath(f"{path}/{name}")
+            infos = [filesystem.get_file_info(remote_top)]
+            if not infos[0].is_file:
+                infos = filesystem.get_file_info(fs.FileSelector(remote_top, True, recursive=True))
+            return sorted(info.path[len(path) + 1 :] for info in infos if info.is_file)
+
+    def remove(self, name: str) -> None:
+        """Delete a file or a whole folder, if it is there."""
+        if not self.has(name):
+            return
+        with self._explained("delete", name):
+            if self._url and self.files(name) != [name]:
+                self._remote[0].delete_dir(f"{self._remote[1]}/{name}")
+            elif not self._url and (path := Path(self._path, name)).is_dir():
+                shutil.rmtree(path)
+            else:
+                self.delete(name)
+
+    def move(self, name: str, to: str) -> None:
+        """Rename a file or a folder. At a URL that goes file by file."""
+        with self._explained("move", name):
+            if not self._url:
+                Path(self._path, to).parent.mkdir(parents=True, exist_ok=True)
+                Path(self._path, name).rename(Path(self._path, to))
+                return
+            filesystem, path = self._remote
+            for file in self.files(name):
+                target = to + file.removeprefix(name)
+                self.follow(posixpath.dirname(target)).create()
+                filesystem.move(f"{path}/{file}", f"{path}/{target}")
+        self.remove(name)
