@@ -32,6 +32,12 @@ def pinned(kernel: Kernel, *argument_types: Any) -> Kernel:
     return kernel
 
 
+def _check_array(name: str, array: Any, dtype: type[np.generic] = np.float32) -> None:
+    flat = isinstance(array, np.ndarray) and array.ndim == 1 and array.flags.c_contiguous
+    if not flat or array.dtype != dtype:
+        raise BadRequestError(f"{name} must be a flat, contiguous array of {dtype.__name__}")
+
+
 class Shapes:
     """Checks arrays against the tables' widths."""
 
@@ -44,6 +50,8 @@ class Shapes:
 
     def measure(self, keys: Keys) -> tuple[int, int]:
         """The number of keys, and the floats of their rows."""
+        _check_array("keys", keys.values, np.uint64)
+        _check_array("starts", keys.starts, np.int64)
         starts = keys.starts.tolist()
         if len(starts) != len(self._factors):
             fault = UnknownTableError if len(starts) > len(self._factors) else BadRequestError
@@ -56,12 +64,16 @@ class Shapes:
 
     def check_pull(self, pull: Pull) -> tuple[int, int]:
         count, floats = self.measure(pull.keys)
+        _check_array("rows", pull.rows)
         if len(pull.rows) < floats or not pull.rows.flags.writeable:
             raise BadRequestError(f"the pull needs room for {floats} floats, not {len(pull.rows)}")
         return count, floats
 
     def check_push(self, push: Push) -> tuple[int, int]:
         count, floats = self.measure(push.keys)
+        _check_array("gradients", push.gradients)
+        _check_array("shows", push.shows)
+        _check_array("clicks", push.clicks)
         if len(push.gradients) < floats or min(len(push.shows), len(push.clicks)) < count:
             raise BadRequestError(
                 f"{count} keys need {floats} gradients, and a show and a click count each; the"
@@ -74,6 +86,7 @@ class Shapes:
         return count, floats
 
     def check_dense(self, dense: F32) -> None:
+        _check_array("dense", dense)
         if dense.shape != (self._dense_size,):
             raise BadRequestError(f"{dense.size} dense floats came, not {self._dense_size}")
 
@@ -81,6 +94,14 @@ class Shapes:
         self.check_dense(dense)
         if not np.isfinite(dense).all():
             raise BadRequestError("a dense weight is not finite")
+
+    def check_values(self, push: Push) -> None:
+        """Check a push's sizes, and also what the kernel that stages it would."""
+        count, floats = self.check_push(push)
+        shows, dense = push.shows[:count], NO_FLOATS if push.dense is None else push.dense
+        arrays = push.gradients[:floats], shows, push.clicks[:count], dense
+        if not all(np.isfinite(array).all() for array in arrays) or np.signbit(shows).any():
+            self.refuse_values(push)
 
     def refuse_values(self, push: Push) -> NoReturn:
         """Name the value for which a kernel turned the push down."""

@@ -15,6 +15,8 @@ OPTIMIZER_SETTINGS: dict[str, dict[str, float]] = {
     "ftrl": {"beta": 1e-4, "l1": 0.0},
 }
 
+WORKERS_MAX = 4096
+
 #: Kernels compute in float32, where a setting outside these bounds would be zero or infinite.
 _TINY, _HUGE = 1e-30, 1e30
 
@@ -107,7 +109,7 @@ class StoreConfig(_Settings):
     tables: tuple[TableConfig, ...] = Field(max_length=4096)
     seed: int = 0
     mode: Literal["sync", "async"] = "sync"
-    workers: int = Field(1, ge=1, le=4096)
+    workers: int = Field(1, ge=1, le=WORKERS_MAX)
     #: Floats in the dense buffer.
     dense_size: int = Field(0, ge=0, lt=2**31)
     #: Async mode: how many steps a push may be ahead of the oldest step not yet pushed.

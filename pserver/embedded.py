@@ -2,7 +2,7 @@
 
 from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.parameters import Parameters
-from slotrain.pserver.partition import Partition, Share
+from slotrain.pserver.partition import Partition, Share, Sweep
 from slotrain.pserver.store import Finished, Pending, Pull, Push, Receipt, Store
 from slotrain.pserver.sweep import sweep
 
@@ -16,9 +16,9 @@ class _EmbeddedStore:
 
     def exchange(self, push: Push | None, pull: Pull | None) -> Pending:
         partition = self._partition
-        outcome = partition.exchange(self._channel, push, pull, push and push.dense)
-        if outcome.sweep:
-            sweep([partition], partition.config, outcome.sweep)
+        outcome = partition.exchange(self._channel, push, pull, push.dense if push else None)
+        if push and outcome.sweep:
+            sweep([partition], partition.config, Sweep(push.id.generation, outcome.sweep))
             outcome = partition.exchange(self._channel, None, pull, None)
         return Finished(Receipt(outcome.version, outcome.missing))
 

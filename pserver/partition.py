@@ -48,12 +48,18 @@ class Outcome(NamedTuple):
     sweep: int = 0
 
 
+class Sweep(NamedTuple):
+    """Names a sweep, so that one from before a rollback cannot evict from the restored tables."""
+
+    generation: int
+    #: The steps that the tables have had.
+    steps: int
+
+
 class Holder(Protocol):
     """What the driver asks of a partition, near or far. Every call can be repeated."""
 
     def start_at(self, generation: int, step: int) -> None: ...
-
-    def abort(self, reason: str) -> None: ...
 
     def set_dense(self, weights: F32) -> None: ...
 
@@ -68,15 +74,15 @@ class Holder(Protocol):
 
     def insert(self, table: int, waiting: bool, records: Records, expected: int) -> None: ...
 
-    def expire(self, steps: int) -> Census:
+    def expire(self, sweep: Sweep) -> Census:
         """Evict by age and by score from the tables whose sweep is due."""
 
-    def lowest(self, table: int, waiting: bool, steps: int, count: int) -> U64:
+    def lowest(self, sweep: Sweep, table: int, waiting: bool, count: int) -> U64:
         """The (rank, hash) of the `count` records that are first to go, in no order."""
 
-    def remove(self, table: int, waiting: bool, hashes: U64) -> None: ...
+    def remove(self, sweep: Sweep, table: int, waiting: bool, hashes: U64) -> None: ...
 
-    def end_sweep(self, steps: int) -> None: ...
+    def end_sweep(self, sweep: Sweep) -> None: ...
 
 
 def lowest_of(ranked: Sequence[U64], count: int) -> U64:
@@ -170,40 +176,46 @@ class Partition:
     def insert(self, table: int, waiting: bool, records: Records, expected: int) -> None:
         self.tables.insert(table, waiting, records, expected)
 
-    def _pieces(self, table: int, waiting: bool) -> Iterator[Records]:
-        size = 4 * self.tables.cell_count(table, waiting) * self.tables.count(table, waiting)
-        for span in spans(span_bits(size * self.share.servers)) if size else ():
-            yield self.export(table, waiting, span)
+    def _tables_for(self, sweep: Sweep) -> Tables:
+        tables = self.tables
+        self._turns.check_sweep(*sweep)
+        return tables
 
-    def expire(self, steps: int) -> Census:
+    def expire(self, sweep: Sweep) -> Census:
+        tables, steps = self._tables_for(sweep), sweep.steps
         for number, table in enumerate(self.config.tables):
             settings = table.settings
             if steps % settings.sweep_every_steps:
                 continue
             for waiting in (False, True) if settings.max_unseen_steps or settings.min_score else ():
-                for records in self._pieces(number, waiting):
-                    doomed = self.tables.scores(number, records, steps) < settings.min_score
+                for records in self._pieces(tables, number, waiting):
+                    doomed = tables.scores(number, records, steps) < settings.min_score
                     if settings.max_unseen_steps:
                         unseen = steps - 1 - records.cells[:, LAST_STEP].astype(np.int64)
                         doomed |= unseen > settings.max_unseen_steps
-                    self.remove(number, waiting, records.hashes[doomed])
+                    tables.remove(number, waiting, records.hashes[doomed])
         return self.census()
 
-    def lowest(self, table: int, waiting: bool, steps: int, count: int) -> U64:
+    def lowest(self, sweep: Sweep, table: int, waiting: bool, count: int) -> U64:
         if count < 1:
             raise BadRequestError(f"cannot rank {count} records")
-        kept = [np.empty((0, 2), np.uint64)]
-        for records in self._pieces(table, waiting):
+        tables, kept = self._tables_for(sweep), [np.empty((0, 2), np.uint64)]
+        for records in self._pieces(tables, table, waiting):
             # Floats from 0 up are in the order of their bits. Of equal scores, the older goes.
-            scores = self.tables.scores(table, records, steps).view(np.uint32).astype(np.uint64)
+            scores = tables.scores(table, records, sweep.steps).view(np.uint32).astype(np.uint64)
             ranks = scores << np.uint64(32) | records.cells[:, LAST_STEP]
             kept.append(np.stack([ranks, records.hashes], axis=1))
             if sum(map(len, kept)) > 2 * count:
                 kept = [lowest_of(kept, count)]
         return lowest_of(kept, count)
 
-    def remove(self, table: int, waiting: bool, hashes: U64) -> None:
-        self.tables.remove(table, waiting, hashes)
+    def remove(self, sweep: Sweep, table: int, waiting: bool, hashes: U64) -> None:
+        self._tables_for(sweep).remove(table, waiting, hashes)
 
-    def end_sweep(self, steps: int) -> None:
-        self._turns.end_sweep(steps)
+    def end_sweep(self, sweep: Sweep) -> None:
+        self._turns.end_sweep(*sweep)
+
+    def _pieces(self, tables: Tables, table: int, waiting: bool) -> Iterator[Records]:
+        size = 4 * tables.cell_count(table, waiting) * tables.count(table, waiting)
+        for span in spans(span_bits(size * self.share.servers)) if size else ():
+            yield tables.export(table, waiting, span)

@@ -58,7 +58,7 @@ class Receipt(NamedTuple):
 
 class Pending(Protocol):
     def wait(self) -> Receipt:
-        """Block until the outputs are written. Until then the exchange's buffers are the store's."""
+        """Block until the outputs are written. Until then the buffers are the store's."""
 
 
 class Finished(NamedTuple):

@@ -40,6 +40,8 @@ class Turns(abc.ABC):
         with self._changed:
             if generation < self._generation:
                 raise self._wrong_generation(generation)
+            if not 0 <= step < STEPS_MAX:
+                raise BadRequestError(f"step {step} is outside a table's {STEPS_MAX:,} steps")
             self._forget(rewound=generation > self._generation or step < self._next)
             self._generation, self._next, self._offset = generation, step, self.steps - step
             self._abort_reason = None
@@ -67,9 +69,18 @@ class Turns(abc.ABC):
         with self._changed:
             late = f"part 0 did not finish the sweep after step {push.step}"
             self._wait(push, lambda: not self.sweep_after(push), lambda: late)
+            if self.sweep_after(push) or push.generation != self._generation:
+                self._check(push)
 
-    def end_sweep(self, steps: int) -> None:
+    def check_sweep(self, generation: int, steps: int) -> None:
         with self._changed:
+            self._check_generation(generation)
+            if not 0 < steps <= self.steps:
+                raise OutOfTurnError(f"no sweep is due at step {steps} of {self.steps}")
+
+    def end_sweep(self, generation: int, steps: int) -> None:
+        with self._changed:
+            self._check_generation(generation)
             self._sweeps_due.discard(steps)
             self._changed.notify_all()
 
@@ -88,11 +99,14 @@ class Turns(abc.ABC):
             f"generation {generation} is refused: the store is at generation {self._generation}"
         )
 
-    def _check(self, push: PushId) -> None:
-        if push.generation != self._generation:
-            raise self._wrong_generation(push.generation)
+    def _check_generation(self, generation: int) -> None:
+        if generation != self._generation:
+            raise self._wrong_generation(generation)
         if self._abort_reason is not None:
             raise AbortedError(self._abort_reason)
+
+    def _check(self, push: PushId) -> None:
+        self._check_generation(push.generation)
         if push.step < 0 or push.step + self._offset >= STEPS_MAX:
             raise BadRequestError(f"step {push.step} is outside a table's {STEPS_MAX:,} steps")
 

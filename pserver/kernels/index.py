@@ -15,7 +15,6 @@ from slotrain.pserver.kernels.layout import (
     SHARDS,
     TALLY_BYTES,
     WAITS,
-    index_at,
     lane_at,
     record_at,
     store_at,
