@@ -1,6 +1,6 @@
 """The one type in which rows travel, from a parser to a kernel."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -167,6 +167,26 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
         np.concatenate([part.labels for part in parts]),
         np.concatenate(weights) if weights else None,
         {name: join_columns([part.extras[name] for part in parts]) for name in parts[0].extras},
+    )
+
+
+def with_slots_of(batch: Batch, donor: Batch, names: Collection[str]) -> Batch:
+    """A copy in which the named slots come from another batch of as many rows."""
+    layout = batch.layout
+    cells = np.arange(batch.rows * len(layout.sparse))
+    given = np.tile(np.array([slot.name in names for slot in layout.sparse], bool), batch.rows)
+    both = join_columns([Ragged(part.keys, part.full_offsets()) for part in (batch, donor)])
+    keys, offsets = take_column(both, cells + len(cells) * given)
+    dense = [slot.name in names for slot in layout.dense for _ in range(slot.width)]
+    labels = [slot.name in names for slot in layout.labels]
+    return Batch(
+        layout,
+        keys,
+        offsets,
+        np.where(dense, donor.dense, batch.dense),
+        np.where(labels, donor.labels, batch.labels),
+        (donor if layout.weight and layout.weight.name in names else batch).weights,
+        {name: (donor if name in names else batch).extras[name] for name in batch.extras},
     )
 
 

@@ -56,8 +56,8 @@ class Feed:
         readers: Readers | None = None,
     ) -> None:
         self.options = options
-        self._layout = spec.layout_for(options.purpose)
-        if options.sample_negatives < 1 and not self._layout.labels:
+        self.layout = spec.layout_for(options.purpose)
+        if options.sample_negatives < 1 and not self.layout.labels:
             raise InputError("sample_negatives needs a label slot")
         setup = ReaderSetup(spec, options.purpose, options.max_bad_lines, options.threads)
         self._team: Team = readers.team(setup) if readers else LocalTeam(setup)
@@ -244,7 +244,10 @@ class Feed:
         if isinstance(plan, QueuePlan):
             self._expected_rows = ending.ledger.trained - position.ledger.trained + position.row
             found = self._findings()
-            if not position.row:
+            # A reader that took over in the middle of an epoch has not met the earlier bad lines.
+            if len(found.bad_lines) < ending.ledger.rejected // ending.epoch:
+                self._scan([Span(span.chunk) for span in self._spans], keep=False)
+            elif not position.row:
                 self._warn_of_unfilled(found)
         return ending
 
@@ -279,7 +282,7 @@ class Feed:
         return merged
 
     def _warn_of_unfilled(self, found: Findings) -> None:
-        for slots, state in (self._layout.sparse, "empty"), (self._layout.dense, "missing or 0"):
+        for slots, state in (self.layout.sparse, "empty"), (self.layout.dense, "missing or 0"):
             names = [slot.name for slot in slots if slot.name not in found.filled_slots]
             if names:
                 which = (

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slotrain._native import I64
-from slotrain.dataset.batch import Batch
+from slotrain.dataset.batch import Batch, with_slots_of
 from slotrain.dataset.pieces import PieceId, Span, Tally
 from slotrain.dataset.position import Ledger, Position, Round
 from slotrain.dataset.reader import Pass
@@ -102,6 +102,13 @@ def check_budget(tallies: Sequence[Tally], rejected_before: int, bad_lines_max: 
         raise InputError(f"{first}{more if bad_lines_max else ''}")
 
 
+class SlotShuffle(NamedTuple):
+    """Slots that take their values from other rows, to show what a model owes to them."""
+
+    names: tuple[str, ...]
+    seed: int
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
     """Some of the rows that readers hold, in file order or in one permutation of them all."""
@@ -115,6 +122,7 @@ class MemoryPlan:
     set_aside: Ledger
     #: None for file order.
     seed: int | None
+    slot_shuffle: SlotShuffle | None = None
 
     def blocks(self, position: Position, split: Split) -> Iterator[Block]:
         marks = [Mark(self.rows, _opening_ledger(position, self.set_aside))]
@@ -128,10 +136,14 @@ class MemoryPlan:
             chosen = row + split.places(step, rows)
             if self.seed is not None:
                 chosen = permuted(chosen, self.rows, key_of("rows", self.seed, position.epoch))
-            yield Block(step, row, rows, self.fetch(chosen), marks)
+            batch = self._fetch(chosen)
+            if mixed := self.slot_shuffle:
+                donors = permuted(chosen, self.rows, key_of("slots", mixed.seed))
+                batch = with_slots_of(batch, self._fetch(donors), mixed.names)
+            yield Block(step, row, rows, batch, marks)
             step += steps
 
-    def fetch(self, rows: I64) -> Batch:
+    def _fetch(self, rows: I64) -> Batch:
         return self.holdings.fetch(self.first_row + rows, self._take, self.team.remote)
 
     def _take(self, wanted: dict[int, I64]) -> dict[int, Batch]:
@@ -207,7 +219,7 @@ class QueuePlan:
     def _rounds(
         self, position: Position, split: Split
     ) -> Iterator[tuple[Mark, list[_OpenPiece], I64, bool]]:
-        """Each round from `position` on: its mark, pieces, order of rows, and whether it is last."""
+        """Each round from `position` on: its mark, pieces, row order, and whether it is last."""
         chunks, width = np.arange(len(self.spans)), 1
         if self.seed is not None:
             width = OPEN_CHUNKS

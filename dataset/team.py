@@ -41,7 +41,7 @@ class LocalTeam:
         self._reader = Reader(setup)
 
     def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        return {0: getattr(self._reader, method)(*given) for given in arguments.values()}
+        return {index: getattr(self._reader, method)(*given) for index, given in arguments.items()}
 
     def close(self) -> None:
         self._reader.close()

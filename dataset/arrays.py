@@ -1,0 +1,156 @@
+"""Batches from a user's own arrays and samples, checked against the slots."""
+
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrain._native import U64
+from slotrain.dataset.batch import Batch, Column, Ragged, offsets_of
+from slotrain.dataset.slots import Layout, Slot
+from slotrain.errors import InputError
+
+
+def batch_of_samples(layout: Layout, samples: Sequence[Any]) -> Batch:
+    """Each sample has one value for each slot."""
+    rows = [_by_slot(layout, sample, "sample") for sample in samples]
+    return batch_of_columns(layout, list(zip(*rows, strict=True)) or [()] * len(layout.slots))
+
+
+def batch_of_columns(layout: Layout, given: Any) -> Batch:
+    """A copy of one column for each slot, so that the caller may reuse its arrays."""
+    columns: dict[str, Any] = {}
+    for slot, column in zip(layout.slots, _by_slot(layout, given, "batch"), strict=True):
+        try:
+            columns[slot.name] = _column(slot, column)
+        except (TypeError, ValueError, OverflowError) as fault:
+            raise InputError(f"slot {slot.name}: {fault}") from None
+    sizes = {name: _rows(column) for name, column in columns.items()}
+    first, rows = next(iter(sizes.items()))
+    for name, size in sizes.items():
+        if size != rows:
+            raise InputError(f"slot {name} has {size:,} rows, but slot {first} has {rows:,}")
+
+    def floats(slots: Sequence[Slot]) -> NDArray[np.float32]:
+        blocks = [columns[slot.name].reshape(rows, slot.width) for slot in slots]
+        return np.concatenate([np.empty((rows, 0)), *blocks], axis=1, dtype=np.float32)
+
+    keys, offsets = _interleaved([columns[slot.name] for slot in layout.sparse])
+    return Batch(
+        layout,
+        keys,
+        offsets,
+        floats(layout.dense),
+        floats(layout.labels),
+        floats([layout.weight]).reshape(rows) if layout.weight else None,
+        {
+            slot.name: columns[slot.name].copy() if slot.kind != "sparse" else columns[slot.name]
+            for slot in layout.slots
+            if not slot.holds_keys and (slot.kind in ("sparse", "id") or _dtype(slot) != np.float32)
+        },
+    )
+
+
+def _by_slot(layout: Layout, given: Any, what: str) -> Sequence[Any]:
+    slots = layout.slots
+    if isinstance(given, Mapping | Batch):
+        names = set(given)
+        if missing := [slot.name for slot in slots if slot.name not in names]:
+            raise InputError(f"a {what} lacks slot {missing[0]}")
+        return [given[slot.name] for slot in slots]
+    if isinstance(given, Ragged) or not isinstance(given, list | tuple):
+        given = [given]
+    if len(given) != len(slots):
+        raise InputError(
+            f"a {what} has {len(given):,} item(s), but needs one for each of the {len(slots):,} "
+            f"slot(s), starting with {slots[0].name}"
+        )
+    return list(given)
+
+
+def _rows(column: Column) -> int:
+    return len(column.offsets) - 1 if isinstance(column, Ragged) else len(column)
+
+
+def _dtype(slot: Slot) -> np.dtype[Any]:
+    return np.dtype(np.float32 if slot.dtype in (None, "float") else slot.dtype)
+
+
+def _column(slot: Slot, given: Any) -> Column:
+    if slot.kind == "id":
+        return np.array([str(value) for value in np.ravel(np.asarray(given, object))], object)
+    if slot.kind == "sparse":
+        values, offsets = _runs(given)
+        values = _keys(values) if slot.holds_keys else _numbers(values, _dtype(slot)).copy()
+        if values.size != offsets[-1]:
+            raise ValueError("each row must be a flat list of values")
+        return Ragged(values.reshape(-1), offsets)
+    shape = (slot.shape,) if isinstance(slot.shape, int) else slot.shape
+    array = _numbers(given, _dtype(slot))
+    row_shape = tuple(size for size in array.shape[1:] if size != 1)
+    fits = row_shape in ((slot.width,), tuple(size for size in shape if size != 1))
+    if not array.ndim or (len(array) and not fits):
+        wanted = ", ".join(map(str, shape))
+        raise ValueError(f"the shape must be [rows, {wanted}], not {list(array.shape)}")
+    return array.reshape(len(array), *shape)
+
+
+def _runs(given: Any) -> tuple[Any, NDArray[np.int32]]:
+    if isinstance(given, Ragged):
+        offsets = np.asarray(given.offsets)
+        lengths = np.diff(_numbers(offsets, np.dtype(np.int64)))
+        if not len(offsets) or offsets[0] or offsets[-1] != len(given.values) or any(lengths < 0):
+            raise ValueError(f"offsets must rise from 0 to the {len(given.values):,} values")
+        return given.values, offsets_of(lengths)
+    if isinstance(given, np.ndarray) and given.dtype != object:
+        return given, offsets_of(np.full(len(given), given.size // max(len(given), 1)))
+    rows = [row if hasattr(row, "__len__") else (row,) for row in given]
+    return list(itertools.chain.from_iterable(rows)), offsets_of([len(row) for row in rows])
+
+
+def _keys(given: Any) -> U64:
+    array = np.asarray(given)
+    if array.dtype.kind in "iu" or not array.size:
+        return array.astype(np.uint64)
+    # NumPy makes floats of a list that holds both signed and unsigned 64-bit integers.
+    keys = np.ravel(np.array(given, object))
+    for key in keys:
+        if not isinstance(key, int | np.integer) or not -(2**63) <= key < 2**64:
+            raise ValueError(f"a key must be an integer of 64 bits, not {key!r}")
+    return np.array([operator.index(key) % 2**64 for key in keys], np.uint64)
+
+
+def _numbers(given: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        raise ValueError("its rows differ in length, which only a sparse slot allows") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"it takes numbers, not values of type {array.dtype.name}")
+    if dtype.kind == "f":
+        return array.astype(dtype, copy=False)
+    if array.dtype.kind == "f" and not isinstance(given, np.ndarray):
+        array = np.array(given, object)  # large integers in a list stay exact
+    with np.errstate(invalid="ignore"):
+        numbers = array.astype(dtype, copy=False)
+    if len(wrong := array[numbers != array]):
+        raise ValueError(f"{wrong[0]} is not a whole number that fits {dtype}")
+    return numbers
+
+
+def _interleaved(columns: Sequence[Ragged]) -> tuple[U64, NDArray[np.int32] | None]:
+    """Columns of keys as a batch holds them: row by row."""
+    if not columns:
+        return np.empty(0, np.uint64), None
+    lengths = np.stack([np.diff(column.offsets) for column in columns], axis=1)
+    if (lengths == 1).all():
+        return np.stack([column.values for column in columns], axis=1).reshape(-1), None
+    offsets = offsets_of(lengths.reshape(-1))
+    keys = np.empty(offsets[-1], np.uint64)
+    for index, (values, starts) in enumerate(columns):
+        shifts = offsets[index : -1 : len(columns)] - starts[:-1]
+        keys[np.repeat(shifts, lengths[:, index]) + np.arange(len(values))] = values
+    return keys, offsets
