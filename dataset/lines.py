@@ -165,9 +165,8 @@ def _refuse_other_kinds(head: bytes, path: str) -> None:
 def _refuse_long_line(lengths: I64, places: I64, chunk: Chunk) -> None:
     if lengths.max() > LINE_BYTES_MAX + 1:
         number = _lines_before(chunk) + int(places[lengths.argmax()]) + 1
-        raise InputError(
-            f"{chunk.path}, line {number}: it is longer than the limit of {LINE_BYTES_MAX >> 20} MiB"
-        )
+        limit = f"the limit of {LINE_BYTES_MAX >> 20} MiB"
+        raise InputError(f"{chunk.path}, line {number}: it is longer than {limit}")
 
 
 def _lines_before(chunk: Chunk) -> int:

@@ -9,7 +9,7 @@ from slotrain._native import F32, I32, U8, U64
 from slotrain.dataset.batch import Batch, Column, Ragged, take_column
 from slotrain.dataset.formats.cells import Cells, Encoding
 from slotrain.dataset.formats.faults import Rejection, explain, refuse_numbers
-from slotrain.dataset.formats.kernel import TARGET, Action, read_values
+from slotrain.dataset.formats.kernel import TARGET, Action, Shortcut, read_values
 from slotrain.dataset.formats.values import key_of_span
 from slotrain.dataset.limits import ROW_KEYS_MAX
 from slotrain.dataset.lines import padded
@@ -21,6 +21,14 @@ _KEY_ACTIONS = {
     "bucketize": Action.BUCKET,
     "hour_of_day": Action.HOUR_OF_DAY,
     "weekday": Action.WEEKDAY,
+}
+_SHORTCUTS = {
+    (Action.KEY, Encoding.TOKEN): Shortcut.DECIMAL_KEYS,
+    (Action.KEY, Encoding.TEXT): Shortcut.CATEGORY,
+    (Action.KEY, Encoding.CSV_TEXT): Shortcut.CATEGORY,
+    (Action.NUMBER, Encoding.TOKEN): Shortcut.NUMBERS,
+    (Action.NUMBER, Encoding.TEXT): Shortcut.NUMBERS,
+    (Action.NUMBER, Encoding.CSV_TEXT): Shortcut.NUMBERS,
 }
 
 
@@ -81,8 +89,19 @@ class _Pass:
                 high = len(bounds)
             width = 0 if slot.kind == "sparse" and not slot.makes_key else slot.width
             code = ord(separator) if separator and splits else -1
+            shortcut = _SHORTCUTS.get((action, source.encoding), 0) if code < 0 else 0
             targets.append(
-                (source.field, source.encoding, action, code, width, self._columns, low, high)
+                (
+                    source.field,
+                    source.encoding,
+                    action,
+                    shortcut,
+                    code,
+                    width,
+                    self._columns,
+                    low,
+                    high,
+                )
             )
             self._columns += slot.width * (action >= Action.NUMBER)
             self._lists += action < Action.NUMBER

@@ -8,13 +8,15 @@ from numpy.typing import NDArray
 
 from slotrain._native import F32, F64, I32, U8, U64, inline, jit
 from slotrain.dataset.formats.cells import Encoding, set_fault
-from slotrain.dataset.formats.scanning import SPACE, byte_at, find, trimmed, word_at
+from slotrain.dataset.formats.scanning import SPACE, borrowed, byte_at, find, trimmed, word_at
 from slotrain.dataset.formats.values import (
     Fault,
     category_key,
     means_missing,
+    parse_digits,
     parse_integer,
     parse_number,
+    parse_short_number,
     parse_time,
 )
 
@@ -38,14 +40,22 @@ class Action(enum.IntEnum):
     IS_POSITIVE = enum.auto()
 
 
+class Shortcut(enum.IntEnum):
+    """A tight loop that reads a slot's usual values, and leaves any others to `_read_slot`."""
+
+    NONE = 0
+    DECIMAL_KEYS = 1
+    CATEGORY = 2
+    NUMBERS = 3
+
+
 #: A slot as the kernel sees it. `low` and `high` are its range of `bounds` or `positives`.
 #: `width` is 0 where any number of values will do, and `separator` -1 where there is none.
-TARGET = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("field", "encoding", "action", "separator", "width", "column", "low", "high")
-    ]
-)
+_FIELDS = ("field", "encoding", "action", "shortcut", "separator", "width", "column", "low", "high")
+TARGET = np.dtype([(name, np.int64) for name in _FIELDS])
+_ONE = np.uint64(1)
+#: In place of a fault: there is no value, which is no fault.
+_ABSENT = -1
 _QUOTE = ord('"')
 
 
@@ -57,6 +67,8 @@ def _read_key(text: U8, start: int, end: int, encoding: int) -> tuple[np.uint64,
     if encoding < Encoding.DOUBLE:
         return word, 0
     number = np.uint64(word).view(np.float64)
+    if np.isnan(number):
+        return word, _ABSENT
     is_whole = abs(number) < 2.0**53 and number == np.floor(number)
     return np.uint64(np.int64(number)), 0 if is_whole else Fault.FLOAT_KEY.value
 
@@ -103,6 +115,102 @@ def _cell(text: U8, start: int, end: int, encoding: int) -> tuple[int, int]:
     return inner, end
 
 
+@inline
+def _read_value(
+    text: U8, start: int, end: int, target: Any, bounds: F64, positives: U64, point: int
+) -> tuple[np.uint64, float, int]:
+    """A value as a key or as a number, whichever the action makes, and its fault or _ABSENT."""
+    action, encoding, no_key = target["action"], target["encoding"], np.uint64(0)
+    if action == Action.SPAN:
+        return np.uint64(start << 32 | end), 0.0, 0
+    is_decimal = action == Action.KEY and encoding == Encoding.TOKEN
+    if is_decimal or (action == Action.INTEGER and encoding <= Encoding.CSV_TEXT):
+        key, fault = parse_integer(text, start, end)
+        return key, 0.0, fault
+    if action <= Action.INTEGER or action == Action.IS_POSITIVE:
+        key, fault = _read_key(text, start, end, encoding)
+        for place in range(target["low"], target["high"]):
+            if positives[place] == key:
+                return key, 1.0, fault
+        return key, 0.0, fault
+    number, valid = _read_number(text, start, end, encoding, point)
+    is_time = action == Action.HOUR_OF_DAY or action == Action.WEEKDAY
+    if is_time and not valid:
+        number, valid = parse_time(text, start, end)
+    if not valid:
+        return no_key, 0.0, Fault.NOT_A_TIME.value if is_time else Fault.NOT_A_NUMBER.value
+    if action == Action.NUMBER or action == Action.FLOAT_BITS:
+        return np.float64(number).view(np.uint64), number, 0  # type: ignore[return-value]
+    if not np.isfinite(number):
+        return no_key, 0.0, _ABSENT if np.isnan(number) else Fault.INFINITE.value
+    if is_time:
+        return _time_key(number, action), 0.0, 0
+    key = _bucket(bounds, target["low"], target["high"], number)
+    return key, float(key), 0
+
+
+@inline
+def _span(edges: I32, token: np.uint64) -> tuple[int, int]:
+    return int(np.int64(edges[token + token])), int(np.int64(edges[token + token + _ONE]))
+
+
+@inline
+def _read_slot(
+    text: U8,
+    edges: I32,
+    token: np.uint64,
+    stop: np.uint64,
+    target: Any,
+    bounds: F64,
+    positives: U64,
+    padding_keys: U64,
+    point: int,
+    keys: U64,
+    count: int,
+    numbers: F32,
+) -> tuple[int, int, int, int]:
+    """Read one slot of one row. Gives the new `count` of keys, a fault and its two numbers."""
+    action, encoding, separator = target["action"], target["encoding"], target["separator"]
+    is_lone, found = stop == token + _ONE, 0
+    while token < stop:
+        after, token_end = _span(edges, token)
+        token += _ONE
+        if encoding == Encoding.TEXT or encoding == Encoding.CSV_TEXT:
+            after, token_end = _cell(text, after, token_end, encoding)
+        if after == token_end and is_lone:
+            break
+        while after <= token_end:
+            start, end = after, token_end
+            if separator >= 0:
+                end = find(text, start, end, separator)
+            after = end + 1
+            if separator >= 0:
+                start, end = trimmed(text, start, end)
+            key, number, fault = np.uint64(0), 0.0, _ABSENT
+            if start < end:
+                key, number, fault = _read_value(text, start, end, target, bounds, positives, point)
+            elif encoding == Encoding.TOKEN:
+                fault = Fault.NOT_A_NUMBER.value
+            if fault == _ABSENT:
+                # A gap in a list of numbers is a missing value, but a run of spaces is no gap.
+                found += action == Action.NUMBER and separator != SPACE
+                continue
+            if fault:
+                return count, fault, start, end
+            if action >= Action.NUMBER:
+                if found < target["width"]:
+                    numbers[target["column"] + found] = number
+            elif not (len(padding_keys) and action == Action.KEY and key == padding_keys[0]):
+                if count == len(keys):
+                    return count, Fault.TOO_MANY_KEYS.value, 0, 0
+                keys[count] = key
+                count += 1
+            found += 1
+    if found and target["width"] and found != target["width"]:
+        return count, Fault.WRONG_WIDTH.value, found, 0
+    return count, 0, 0, 0
+
+
 @jit
 def read_values(
     text: U8,
@@ -123,104 +231,72 @@ def read_values(
 
     `numbers` starts as NaN. A row that has a fault is left unfinished, with no more keys.
     """
-    count = cell = 0
+    text, edges, keys, numbers = borrowed(text), borrowed(edges), borrowed(keys), borrowed(numbers)
+    bounds, positives, padding_keys = borrowed(bounds), borrowed(positives), borrowed(padding_keys)
+    count, cell = np.uint64(0), _ONE
     offsets[0] = 0
     has_padding = len(padding_keys) > 0
     padding = padding_keys[0] if has_padding else np.uint64(0)
     for row in range(len(ranges)):
         fault = np.int64(faults[row, 0])
-        limit = count + row_keys_max
-        room = min(limit, len(keys))
+        limit = count + np.uint64(row_keys_max)
+        room = min(limit, np.uint64(len(keys)))
         for index in range(len(targets)):
             target = targets[index]
-            action, encoding, separator = target["action"], target["encoding"], target["separator"]
-            is_text = encoding == Encoding.TEXT or encoding == Encoding.CSV_TEXT
-            token, stop = np.uint64(0), np.uint64(0)
-            if not fault:
-                field = np.uint64(target["field"])
-                token, stop = np.uint64(ranges[row, field, 0]), np.uint64(ranges[row, field, 1])
-            is_lone = stop == token + np.uint64(1)
-            found = start = end = 0
-            after, token_end = 1, 0
-            while not fault:
-                # The next value is the rest of a list in a token, or else the next token.
-                if after > token_end:
-                    if token >= stop:
-                        break
-                    after = np.int64(edges[token + token])
-                    token_end = np.int64(edges[token + token + np.uint64(1)])
-                    token += np.uint64(1)
-                    if is_text:
-                        after, token_end = _cell(text, after, token_end, encoding)
-                    if after == token_end and is_lone:
-                        break
-                start, end = after, token_end
-                after = end + 1
-                if separator >= 0:
-                    end = find(text, start, end, separator)
-                    after = end + 1
-                    start, end = trimmed(text, start, end)
-                if start == end:
-                    if encoding == Encoding.TOKEN:
-                        fault = Fault.NOT_A_NUMBER.value
-                    found += action >= Action.NUMBER and separator != SPACE
-                    continue
-
-                key, number = np.uint64(0), 0.0
-                if (action == Action.KEY and encoding == Encoding.TOKEN) or (
-                    action == Action.INTEGER and encoding <= Encoding.CSV_TEXT
-                ):
-                    key, fault = parse_integer(text, start, end)
-                elif action <= Action.INTEGER or action == Action.IS_POSITIVE:
-                    if encoding >= Encoding.DOUBLE and np.isnan(
-                        np.uint64(word_at(text, start)).view(np.float64)
-                    ):
-                        continue
-                    key, fault = _read_key(text, start, end, encoding)
-                    for place in range(target["low"], target["high"]):
-                        number = 1.0 if positives[place] == key else number
-                elif action == Action.SPAN:
-                    key = np.uint64(start << 32 | end)
-                else:
-                    number, valid = _read_number(text, start, end, encoding, point)
-                    is_time = action == Action.HOUR_OF_DAY or action == Action.WEEKDAY
-                    if is_time and not valid:
-                        number, valid = parse_time(text, start, end)
-                    if not valid:
-                        fault = Fault.NOT_A_TIME.value if is_time else Fault.NOT_A_NUMBER.value
-                    elif action == Action.NUMBER:
-                        pass
-                    elif action == Action.FLOAT_BITS:
-                        key = np.float64(number).view(np.uint64)
-                    elif np.isnan(number):
-                        continue
-                    elif np.isinf(number):
-                        fault = Fault.INFINITE.value
-                    elif is_time:
-                        key = _time_key(number, action)
-                    else:
-                        key = _bucket(bounds, target["low"], target["high"], number)
-                        number = float(key)
-
+            shortcut, field = target["shortcut"], np.uint64(target["field"])
+            first, stop = np.uint64(ranges[row, field, 0]), np.uint64(ranges[row, field, 1])
+            token, added, done = first, count, True
+            if fault:
+                pass
+            elif shortcut == Shortcut.DECIMAL_KEYS and count + stop - first <= room:
+                while token < stop:
+                    start, end = _span(edges, token)
+                    key, stray = parse_digits(text, start, end)
+                    keys[added] = key
+                    added += np.uint64(not (has_padding & (key == padding)))
+                    done &= stray == 0
+                    token += _ONE
+            elif shortcut == Shortcut.CATEGORY and stop == first + _ONE and count < room:
+                start, end = _span(edges, token)
+                if start < end:
+                    key = keys[added] = category_key(text, start, end)
+                    added += np.uint64(not (has_padding & (key == padding)))
+                    done = (byte_at(text, start) > SPACE) & (byte_at(text, end - 1) > SPACE)
+            elif shortcut == Shortcut.NUMBERS and stop - first == np.uint64(target["width"]):
+                column = np.uint64(target["column"])
+                while token < stop:
+                    start, end = _span(edges, token)
+                    number, valid = parse_short_number(text, start, end, point)
+                    if not valid and start < end:
+                        number, valid = parse_number(text, start, end, point)
+                        done &= valid
+                    numbers[row, column] = number if valid else np.nan
+                    column += _ONE
+                    token += _ONE
+            else:
+                done = False
+            if not done:
+                reached, fault, start, end = _read_slot(
+                    text,
+                    edges,
+                    first,
+                    stop,
+                    target,
+                    bounds,
+                    positives,
+                    padding_keys,
+                    point,
+                    keys[:room],
+                    np.int64(count),
+                    numbers[row],
+                )
+                added = np.uint64(reached)
+                if fault == Fault.TOO_MANY_KEYS and room < limit:
+                    return -1
                 if fault:
-                    break
-                if action >= Action.NUMBER:
-                    if found < target["width"]:
-                        numbers[row, np.uint64(target["column"] + found)] = number
-                elif count >= room:
-                    if count < limit:
-                        return -1
-                    fault = Fault.TOO_MANY_KEYS.value
-                elif not (has_padding and key == padding and action == Action.KEY):
-                    keys[np.uint64(count)] = key
-                    count += 1
-                found += 1
-
-            if not fault and found and target["width"] and found != target["width"]:
-                fault, start = Fault.WRONG_WIDTH.value, found
-            if fault and not faults[row, 0]:
-                set_fault(faults, row, fault, index, start, end)
-            if action < Action.NUMBER:
-                cell += 1
-                offsets[np.uint64(cell)] = count
-    return count
+                    set_fault(faults, row, fault, index, start, end)
+            count = added
+            if target["action"] < Action.NUMBER:
+                offsets[cell] = count
+                cell += _ONE
+    return int(np.int64(count))

@@ -5,7 +5,7 @@ import numpy as np
 from slotrain._native import I32, I64, U8, jit
 from slotrain.dataset.formats.base import PositionalFormat
 from slotrain.dataset.formats.cells import Cells, set_fault
-from slotrain.dataset.formats.scanning import byte_at, split_at_blanks
+from slotrain.dataset.formats.scanning import borrowed, byte_at, split_at_blanks
 from slotrain.dataset.formats.values import Fault, parse_digits
 from slotrain.dataset.lines import Lines
 
@@ -21,6 +21,7 @@ def _cut(
     ranges: I32,
     faults: I32,
 ) -> None:
+    text, edges, faults = borrowed(text), borrowed(edges), borrowed(faults)
     tokens = 0
     for row in range(len(starts)):
         token = tokens

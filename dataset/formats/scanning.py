@@ -65,6 +65,18 @@ def lowest_bit(typing_context: Any, bits: Any) -> Any:
     return types.int64(types.uint64), emit
 
 
+@intrinsic
+def borrowed(typing_context: Any, array: Any) -> Any:
+    """A kernel's argument with no reference count, which each helper would raise atomically."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        view = context.make_array(array)(context, builder, arguments[0])
+        view.meminfo = view.meminfo.type(None)
+        return view._getvalue()
+
+    return array(array), emit
+
+
 @inline
 def first_bits(count: int) -> np.uint64:
     return ~np.uint64(0) if count >= 64 else (_ONE << np.uint64(count)) - _ONE

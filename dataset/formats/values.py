@@ -5,7 +5,7 @@ import enum
 import numpy as np
 
 from slotrain._native import U8, inline, jit
-from slotrain.dataset.formats.scanning import SPACE, byte_at, word_at
+from slotrain.dataset.formats.scanning import SPACE, byte_at, lowest_bit, word_at
 
 
 class Fault(enum.IntEnum):
@@ -33,6 +33,7 @@ _PLUS, _MINUS, _POINT, _ZERO, _COLON = b"+-.0:"
 _POWERS = np.array([float(f"1e{exponent}") for exponent in range(309)])
 _TOP_HIGH, _TOP_LOW = map(_u, divmod(2**64 - 1, 10**8))
 _SIGN_BIT = _u(2**63)
+_ZEROS, _OVER_NINE, _HIGH_BITS = (_u(0x0101010101010101 * byte) for byte in (0x30, 0x76, 0x80))
 _NAN, _INF, _INFINITY, _NA, _N_A, _NULL, _SQL_NULL = (
     _u(int.from_bytes(bytes(byte | 32 for byte in word), "little"))
     for word in (b"nan", b"inf", b"infinity", b"na", b"n/a", b"null", b"\\N")
@@ -51,21 +52,20 @@ def _eight_digits(digits: np.uint64) -> np.uint64:
 @inline
 def parse_digits(text: U8, start: int, end: int) -> tuple[np.uint64, int]:
     """One or more digits, eight at a time, and the fault if any."""
-    zeros, over_nine = _u(0x3030303030303030), _u(0x7676767676767676)
     head = ((end - start - 1) & 7) + 1
-    digits = (word_at(text, start) ^ zeros) << _u(64 - 8 * head)
-    stray = digits | (digits + over_nine)
+    digits = (word_at(text, start) ^ _ZEROS) << _u(64 - 8 * head)
+    stray = digits | (digits + _OVER_NINE)
     value = _eight_digits(digits)
     overflow = False
     position = start + head
     while position < end:
-        digits = word_at(text, position) ^ zeros
-        stray |= digits | (digits + over_nine)
+        digits = word_at(text, position) ^ _ZEROS
+        stray |= digits | (digits + _OVER_NINE)
         low = _eight_digits(digits)
         overflow |= value + _u(low > _TOP_LOW) > _TOP_HIGH
         value = value * _u(10**8) + low
         position += 8
-    if stray & _u(0x8080808080808080) or start >= end:
+    if stray & _HIGH_BITS or start >= end:
         return value, Fault.NOT_A_KEY.value
     return value, Fault.KEY_TOO_LARGE.value if overflow else 0
 
@@ -127,6 +127,9 @@ def category_key(text: U8, start: int, end: int) -> np.uint64:
     Text that matches `(0|-?[1-9][0-9]*)(\\.0+)?` and fits 64 bits is that integer. Other text is
     its XXH64.
     """
+    # Most hashes and words show a letter within their first eight bytes.
+    if word_at(text, start) << _u(64 - 8 * min(end - start, 8)) & _u(0x4040404040404040):
+        return xxh64(text, start, end)
     point = end - 1
     while point > start and byte_at(text, point) == _ZERO:
         point -= 1
@@ -141,7 +144,7 @@ def category_key(text: U8, start: int, end: int) -> np.uint64:
 
 @jit
 def key_of_span(text: U8, start: int, end: int) -> np.uint64:
-    return category_key(text, start, end)
+    return category_key(text, start, end) if start < end else xxh64(text, start, end)
 
 
 @inline
@@ -160,6 +163,22 @@ def means_missing(text: U8, start: int, end: int) -> bool:
     if word == _SQL_NULL:
         return bool(byte_at(text, start) == 92)
     return bool((word == _NA) | (word == _N_A) | (word == _NULL))
+
+
+@inline
+def parse_short_number(text: U8, start: int, end: int, point: int) -> tuple[float, bool]:
+    """Up to eight bytes of digits and maybe a point, with no branch. False for all else."""
+    length, every_byte = end - start, _u(0x0101010101010101)
+    digits = (word_at(text, start) ^ _ZEROS) << _u((64 - 8 * length) & 63)
+    strays = (digits | (digits + _OVER_NINE)) & _HIGH_BITS
+    mark = (strays & (_u(0) - strays)) >> _u(7)
+    before = (mark - _u(1)) * _u(mark != 0)
+    # The digits before the point move up into its place.
+    joined = (digits & ~(before | mark * _u(0xFF))) | (digits & before) << _u(8)
+    decimals = (63 - lowest_bit(strays | _SIGN_BIT)) >> 3
+    is_point = (digits ^ every_byte * _u(point ^ _ZERO)) & mark * _u(0xFF) == 0
+    valid = is_point & (strays == mark << _u(7)) & (length > (mark != 0)) & (length <= 8)
+    return np.int64(_eight_digits(joined)) / _POWERS[_u(decimals)], valid
 
 
 @inline

@@ -1,0 +1,194 @@
+"""Delimited text, with a header or in the declared order. pyarrow cuts the cells."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from slotrain.dataset.batch import Ragged, take_column
+from slotrain.dataset.formats.arrow import cells_of
+from slotrain.dataset.formats.base import TextFormat, arrangements, column_name, positions
+from slotrain.dataset.formats.cells import Encoding
+from slotrain.dataset.formats.convert import Converter, Source
+from slotrain.dataset.formats.faults import Rejection, wrong_cell_count
+from slotrain.dataset.lines import Lines, lines_of
+from slotrain.dataset.parsed import Parsed
+from slotrain.dataset.spec import DataSpec
+from slotrain.errors import InputError
+
+DELIMITERS = (",", "\t", ";", "|")
+_QUOTE = ord('"')
+
+
+def split_line(line: str, delimiter: str, padded_quotes: bool = True) -> list[str]:
+    """The trimmed cells of one line, for looking at a header or at a bad line."""
+    try:
+        reader = csv.reader(
+            [line], delimiter=delimiter, skipinitialspace=padded_quotes and delimiter != " "
+        )
+        cells = next(reader, [])
+    except csv.Error:
+        cells = line.split(delimiter)
+    return [cell.strip(" \t\r") for cell in cells]
+
+
+class Csv(TextFormat):
+    options = ("pipe_command", "header", "delimiter", "decimal", "multiline", "extra_slots")
+
+    @classmethod
+    def check(cls, spec: DataSpec) -> None:
+        if not spec.header:
+            positions(spec.all_slots)
+        if spec.delimiter == spec.decimal == ".":
+            raise ValueError("a point cannot be the delimiter too")
+
+    @property
+    def needs_head(self) -> bool:
+        return True
+
+    def warm_up(self) -> None:
+        lines_of(b"").filled()
+        super().warm_up()
+
+    def prepare(self, head: Lines) -> None:
+        delimiters = [self.spec.delimiter] if self.spec.delimiter else DELIMITERS
+        #: Where in the file the last line that is no data starts.
+        self._header_position = -1
+        find = self._find_header if self.spec.header else self._count_columns
+        self._delimiter, self._width, places = find(head, list(delimiters))
+        used = sorted({places[slot.name] for slot in self.wanted})
+        sources = {
+            slot.name: Source(used.index(places[slot.name]), Encoding.CSV_TEXT)
+            for slot in self.wanted
+        }
+        self._converter = Converter(self.spec, self.purpose, sources)
+        self._used = list(map(str, used))
+
+    def _find_header(self, head: Lines, delimiters: list[str]) -> tuple[str, int, dict[str, int]]:
+        """The header is the first line with the most declared names. A title may stand above."""
+        wanted = set(map(column_name, self.wanted))
+        best: tuple[int, int, int, str, list[str]] = (-1, 0, 0, "", [])
+        for line in range(len(head)):
+            for delimiter in delimiters:
+                names = split_line(head.decoded(line), delimiter)
+                found = len(wanted.intersection(names))
+                if (found, -line, len(names)) > best[:3]:
+                    best = (found, -line, len(names), delimiter, names)
+            if best[0] == len(wanted):
+                break
+        found, line, width, delimiter, names = best
+        line = -line
+        if not found:
+            raise InputError(
+                f"{self.chunk.path}, line {head.number(0)}: it names none of the slots' columns, "
+                f"such as {column_name(self.wanted[0])}; set `header: false` if the file has no "
+                f"header, or else check `delimiter`\n  {head.quoted(0)}"
+            )
+        self.match_columns(names)
+        for above in range(line):
+            cells = split_line(head.decoded(above), delimiter)
+            if len(cells) == width and sum(map(bool, cells)) > max(width / 2, 1):
+                raise InputError(
+                    f"{self.chunk.path}, line {head.number(above)}: it looks like a row, but the "
+                    f"header comes later, in line {head.number(line)}\n  {head.quoted(above)}"
+                )
+        if line:
+            self.notes.append(f"skipping the text above the header: {head.quoted(0)}")
+        self._header_position = head.position + int(head.starts[line])
+        return delimiter, width, {slot.name: names.index(column_name(slot)) for slot in self.wanted}
+
+    def _count_columns(self, head: Lines, delimiters: list[str]) -> tuple[str, int, dict[str, int]]:
+        """The delimiter and the arrangement that the most lines fit."""
+        texts = [head.decoded(line) for line in range(len(head))]
+        choices = []
+        for delimiter in delimiters:
+            widths = Counter(len(split_line(text, delimiter)) for text in texts)
+            usual = widths.most_common(1)[0][0]
+            for order, places in enumerate(arrangements(self.spec, self.purpose)):
+                width = max(max(places.values()) + 1, usual if self.spec.extra_slots else 0)
+                rank = (widths[width], -order, usual)
+                choices.append((rank, (delimiter, width, places)))
+        return max(choices, key=lambda choice: choice[0])[1]
+
+    def data_lines(self, lines: Lines) -> Lines:
+        lines = lines[lines.position + lines.starts > self._header_position]
+        return lines.filled(self._delimiter)
+
+    def parse(self, lines: Lines) -> Iterator[Parsed]:
+        good = np.ones(len(lines), bool)
+        table = self._read_table(lines)
+        if table is None:
+            good = ~self._plainly_miscounted(lines)
+            table = self._read_table(lines[good]) if not good.all() else None
+        if table is None and len(lines) > 1:
+            # pyarrow does not say which lines it cannot take, so halving finds them.
+            yield from self.parse(lines[: len(lines) // 2])
+            yield from self.parse(lines[len(lines) // 2 :])
+            return
+        if table is None:
+            good[:], table = False, self._read_table(lines[:0])
+        offsets = None if good.all() else np.concatenate(([0], np.cumsum(good)))
+        columns = [(column.chunk(0)[:-1], offsets) for column in table.columns]
+        bad = np.flatnonzero(~good).tolist()
+        rejections = {line: Rejection(None, self._cause(lines, line)) for line in bad}
+        yield self.parsed(lines, self._converter(cells_of(columns, len(lines)), rejections))
+
+    def _read_table(self, lines: Lines) -> Any:
+        """A row for each line and one more, or None if some line is not exactly one row."""
+        starts, ends = lines.starts, lines.ends
+        if len(lines) and (starts[1:] - ends[:-1] <= 2).all():
+            text = lines.text[starts[0] : ends[-1]]
+        else:
+            edges = np.stack([starts, ends + 1], 1).astype(np.int32).ravel()
+            text = take_column(Ragged(lines.text, edges), np.arange(0, len(edges), 2)).values
+        # A quote that is left open swallows the last row, and so shows in the count.
+        last_row = f"\n0{self._delimiter * (self._width - 1)}\n".encode()
+        whole = b"".join((b"\n", text.data, last_row))
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.py_buffer(whole),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False,
+                    block_size=len(whole) + 1,
+                    column_names=list(map(str, range(self._width))),
+                ),
+                pyarrow.csv.ParseOptions(self._delimiter, newlines_in_values=True),
+                pyarrow.csv.ConvertOptions(
+                    column_types=dict.fromkeys(self._used, pa.string()), include_columns=self._used
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        return table.combine_chunks() if table.num_rows == len(lines) + 1 else None
+
+    def _plainly_miscounted(self, lines: Lines) -> Any:
+        """Which lines have no quote, and the wrong number of delimiters."""
+        first = lines.starts[0]
+        text = lines.text[first : lines.ends[-1]]
+
+        def counts(byte: int) -> Any:
+            found = np.flatnonzero(text == byte) + first
+            return np.searchsorted(found, lines.ends) - np.searchsorted(found, lines.starts)
+
+        return (counts(ord(self._delimiter)) != self._width - 1) & (counts(_QUOTE) == 0)
+
+    def _cause(self, lines: Lines, line: int) -> str:
+        text = lines.decoded(line)
+        found = len(split_line(text, self._delimiter, padded_quotes=False))
+        if text.count('"') % 2:
+            remedy = "; if cells hold line breaks, set `multiline: true`"
+            return "a quote is not closed" + ("" if self.spec.multiline else remedy)
+        if found != self._width:
+            cause = wrong_cell_count(found, self._width)
+            if len(split_line(text, self._delimiter)) == self._width:
+                return f"{cause}: a quote counts only where no space comes before it"
+            if found > self._width and not self.spec.header:
+                return f"{cause}; declare further columns with `kind: skip`, or set `extra_slots`"
+            return cause
+        if "\ufffd" in text:
+            return "it is not UTF-8 text; save the file as UTF-8"
+        return "it holds a CR or a quote in the middle of a cell"
