@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from slotrain._native import I64, U8
 from slotrain.dataset.formats.scanning import find_line_breaks, mark_filled_lines
 from slotrain.dataset.limits import LINE_BYTES_MAX
+from slotrain.dataset.parsed import brief
 from slotrain.dataset.pipes import Readable
 from slotrain.dataset.sources import Chunk, open_text
 from slotrain.errors import InputError
@@ -46,6 +47,8 @@ class Lines:
     #: How many lines of the chunk come before each.
     places: I64
     chunk: Chunk
+    #: Where `text` starts in the file.
+    position: int = 0
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -63,6 +66,9 @@ class Lines:
 
     def decoded(self, line: int) -> str:
         return self.text[self.starts[line] : self.ends[line]].tobytes().decode(errors="replace")
+
+    def quoted(self, line: int) -> str:
+        return brief(self.decoded(line), 120)
 
     def number(self, line: int) -> int:
         """A line's number in its file. The first call for a range reads all that lies before."""
@@ -133,7 +139,7 @@ def read_lines(
             rest = text[used:size].copy()
             if not used:
                 continue
-            lines = _cut(text, breaks, places[:-1], chunk)
+            lines = replace(_cut(text, breaks, places[:-1], chunk), position=position)
             if chunk.stop is not None:
                 lines = lines[: np.searchsorted(lines.starts, chunk.stop - position)]
             if place < 0:

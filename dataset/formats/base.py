@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
@@ -17,7 +18,10 @@ from slotrain.dataset.parsed import BadLine, Parsed, brief
 from slotrain.dataset.slots import Slot
 from slotrain.dataset.sources import Chunk, File, codec_of
 from slotrain.dataset.spec import DataSpec, Purpose
-from slotrain.errors import suggest
+from slotrain.errors import InputError, suggest
+
+#: The `size_bytes`, `start` and `stop` of a chunk.
+Range: TypeAlias = tuple[int, int, int | None]
 
 _ROWS_AT_ONCE = 1 << 15
 _VALUES_AT_ONCE = 1 << 20
@@ -49,10 +53,8 @@ class Format(ABC):
 
     @classmethod
     @abstractmethod
-    def ranges(
-        cls, spec: DataSpec, file: File, chunk_bytes: int
-    ) -> list[tuple[int, int, int | None]]:
-        """The `size_bytes`, `start` and `stop` of each chunk of a file."""
+    def ranges(cls, spec: DataSpec, file: File, chunk_bytes: int) -> list[Range]:
+        """Cut a file into one or more chunks."""
 
     @abstractmethod
     def read(self) -> Iterator[Parsed]: ...
@@ -62,11 +64,26 @@ class Format(ABC):
         sources = {slot.name: Source(0, Encoding.TEXT) for slot in self.wanted}
         Converter(self.spec, self.purpose, sources)(Cells.for_lines(lines_of(b"").filled(), 1), {})
 
-    def note_undeclared(self, noun: str, names: Sequence[str]) -> None:
-        if names:
-            shown = ", ".join(map(brief, names[:_NAMES_SHOWN]))
-            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-            self.notes.append(f"skipping {noun} that no slot declares: {shown}{more}")
+    def match_columns(self, names: Sequence[str]) -> None:
+        """Make sure that each wanted slot has exactly one column, and note the other columns."""
+        counts, declared = Counter(names), set(map(column_name, self.spec.all_slots))
+        spare = [name for name in counts if name and name not in declared]
+        for slot in self.wanted:
+            name, place = column_name(slot), f"{self.chunk.path}, slot {slot.name}"
+            if counts[name] > 1:
+                raise InputError(f"{place}: {counts[name]} columns are named {brief(name)}")
+            if not counts[name]:
+                alike = [other for other in spare if other.casefold() == name.casefold()]
+                advice = f"did you mean {alike[0]}?" if alike else suggest(name, spare or counts)
+                raise InputError(f"{place}: there is no column {brief(name)}; {advice}")
+        if spare:
+            shown = ", ".join(map(brief, sorted(spare)[:_NAMES_SHOWN]))
+            more = f" and {len(spare) - _NAMES_SHOWN} more" if len(spare) > _NAMES_SHOWN else ""
+            self.notes.append(f"skipping columns that no slot declares: {shown}{more}")
+
+    def take_notes(self) -> list[str]:
+        notes, self.notes = self.notes, []
+        return notes
 
 
 class TextFormat(Format):
@@ -75,9 +92,7 @@ class TextFormat(Format):
     options: ClassVar[tuple[str, ...]] = ("pipe_command",)
 
     @classmethod
-    def ranges(
-        cls, spec: DataSpec, file: File, chunk_bytes: int
-    ) -> list[tuple[int, int, int | None]]:
+    def ranges(cls, spec: DataSpec, file: File, chunk_bytes: int) -> list[Range]:
         count = -(-file.size_bytes // chunk_bytes)
         if count <= 1 or spec.pipe_command or spec.multiline or codec_of(file.path):
             return [(file.size_bytes, 0, None)]
@@ -130,8 +145,7 @@ class TextFormat(Format):
             )
             for order, (line, rejection) in enumerate(converted.rejections.items())
         ]
-        notes, self.notes = self.notes, []
-        return Parsed(converted.batch, rejected, converted.missing_dense, notes)
+        return Parsed(converted.batch, rejected, converted.missing_dense, self.take_notes())
 
 
 class CompiledFormat(TextFormat):

@@ -15,7 +15,7 @@ from slotrain.dataset.formats.base import TextFormat, arrangements, column_name,
 from slotrain.dataset.formats.cells import Encoding
 from slotrain.dataset.formats.convert import Converter, Source
 from slotrain.dataset.formats.faults import Rejection, wrong_cell_count
-from slotrain.dataset.lines import Lines, lines_of
+from slotrain.dataset.lines import Lines
 from slotrain.dataset.parsed import Parsed
 from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError
@@ -49,10 +49,6 @@ class Csv(TextFormat):
     @property
     def needs_head(self) -> bool:
         return True
-
-    def warm_up(self) -> None:
-        lines_of(b"").filled()
-        super().warm_up()
 
     def prepare(self, head: Lines) -> None:
         delimiters = [self.spec.delimiter] if self.spec.delimiter else DELIMITERS
