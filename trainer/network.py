@@ -80,13 +80,14 @@ class Pass:
         self._plan, self._graph = plan, network.graph
         self._program = Program(plan)
         self._clock = np.array([network.seed % 2**63, 0, 0], np.int64)
-        self._share = np.ones(1, np.float32)
+        self._share, self._step_rows = np.ones((2, 1), np.float32)
         for buffer, array in (
             (plan.weights, network.weights),
             (plan.weight_gradients, network.gradients),
             (plan.statistics, network.statistics),
             (plan.clock, self._clock),
             (plan.share, self._share),
+            (plan.step_rows, self._step_rows),
         ):
             self._program.bind(buffer, array)
 
@@ -104,7 +105,7 @@ class Pass:
         bind(plan.row_gradients, stage.gradients)
         bind(plan.row_starts, stage.row_starts)
         self._clock[1:] = step, first_row
-        self._share[0] = share
+        self._share[0], self._step_rows[0] = share, batch.rows / share if share else 0
         self._program.run()
 
     def value(self, node: int) -> F32:
@@ -114,8 +115,10 @@ class Pass:
         return array.reshape((len(array), *value.shape) if value.data.per_row else value.shape)
 
     def loss(self) -> float:
+        """In training it is NaN also where a gradient is not finite, so one test guards both."""
         assert self._graph.loss is not None
-        return float(self.value(self._graph.loss).item())
+        spoilt = self._program.array(self._plan.spoilt).item() if self._plan.training else 0
+        return float(self.value(self._graph.loss).item() + spoilt)
 
     def logits(self) -> dict[str, F32]:
         """By label: a view of [rows, outputs]."""
@@ -124,13 +127,20 @@ class Pass:
 
     def not_finite(self, step: int) -> SlotrainError:
         """The error for a loss that is not finite, which names where the trouble began."""
-        index = next(node for node in self._plan.values if not np.isfinite(self.value(node)).all())
-        node = self._graph.nodes[index]
-        sources = (self._graph.nodes[source].op for source in (index, *node.inputs))
-        names = [op.name for op in sources if isinstance(op, ReadParameter)]
-        place = type(node.op).__name__ + (f" ({', '.join(names)})" if names else "")
+        remedy = "Lower the learning rates, set clip_norm, or give large dense slots a transform"
+        for index in self._plan.values:
+            if not np.isfinite(self.value(index)).all():
+                node = self._graph.nodes[index]
+                sources = (self._graph.nodes[source].op for source in node.inputs)
+                names = [op.name for op in sources if isinstance(op, ReadParameter)]
+                place = f"{node.op} ({names[0]})" if names else node.op
+                return SlotrainError(
+                    f"the loss is not finite at step {step}. The first op to give such a value"
+                    f" was {place}. {remedy}"
+                )
+        gradients = named_views(self._graph, self._program.array(self._plan.weight_gradients)[0])
+        spoilt = [name for name, gradient in gradients.items() if not np.isfinite(gradient).all()]
         return SlotrainError(
-            f"the loss is not finite at step {step}. The first op to give such a value was"
-            f" {place}. Lower train.optimizer.lr, set train.optimizer.clip_norm, or give large"
-            " dense slots a transform"
+            f"the gradient of {spoilt[-1] if spoilt else 'the embeddings'} is not finite at step"
+            f" {step}, as after a sqrt of 0 or an overflow. {remedy}"
         )

@@ -17,13 +17,18 @@ class Optimizer(Settings):
     """How the dense weights learn."""
 
     name: Literal["adam", "adamw", "sgd"] = "adam"
-    lr: float = Field(0.001, ge=0, description="The learning rate.")
+    lr: float = Field(0.001, ge=0, le=1e30, description="The learning rate.")
     beta1: float = Field(0.9, ge=0, lt=1, description="Adam's decay of the mean.")
     beta2: float = Field(0.999, ge=0, lt=1, description="Adam's decay of the square.")
-    eps: float = Field(1e-8, ge=1e-30, description="Added to Adam's square root.")
-    l2: float = Field(0.0, ge=0, description="Adds this times each weight to its gradient.")
+    eps: float = Field(1e-8, ge=1e-30, le=1e30, description="Added to Adam's square root.")
+    l2: float = Field(
+        0.0, ge=0, le=1e30, description="Adds this times each weight to its gradient."
+    )
     weight_decay: float | None = Field(
-        None, ge=0, description="AdamW's decay, apart from the gradient. It defaults to 0.01."
+        None,
+        ge=0,
+        le=1e30,
+        description="AdamW's decay, apart from the gradient. It defaults to 0.01.",
     )
     clip_norm: float | None = Field(
         None, gt=0, description="Scales the dense gradient down to at most this length."
@@ -104,7 +109,9 @@ def _adam_twin(
 
 
 @kernel(_adam_twin)
-def adam(weights: Floats, gradients: Floats, means: Floats, squares: Floats, factors: Floats) -> None:
+def adam(
+    weights: Floats, gradients: Floats, means: Floats, squares: Floats, factors: Floats
+) -> None:
     rate, keep, scale, l2 = factors[_RATE], factors[_KEEP], factors[_CLIP], factors[_L2]
     forget1, forget2, eps = factors[_FORGET1], factors[_FORGET2], factors[_EPS]
     for i in range(len(weights)):

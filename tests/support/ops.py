@@ -75,8 +75,21 @@ def traced(function, layout):
         return Graph.from_json(graph.to_json()), index_of(out)
 
 
+def evaluate(function, slots, rows=37):
+    """A random batch, and what `function` makes of it. Each key's row is filled with the key."""
+    layout = Layout(slots)
+    graph, out = traced(function, layout)
+    network = Network(graph, layout, seed=3)
+    stage, compiled = network.stage(), network.compile([out], training=False)
+    stage.load(random_batch(layout, rows, np.random.default_rng(0)))
+    widths = np.array([table.width for table in graph.tables], int)
+    stage.rows[:] = stage.keys.values.repeat(widths.repeat(np.diff(stage.keys.starts)))
+    compiled.run(stage)
+    return stage.batch, compiled.value(out)
+
+
 def check_op(function, slots, row_counts=ROW_COUNTS, tolerance=2e-4):
-    """`function` takes `Inputs`. Put an fc or an embedding ahead of the op, to get it a gradient."""
+    """`function` takes `Inputs`. Put an fc or an embedding ahead of the op, for a gradient."""
     layout = Layout(slots)
     graph, out = traced(function, layout)
     random = np.random.default_rng(0)
@@ -134,5 +147,6 @@ def _twins(network, stage, out, training, weights, table_rows, statistics):
         plan.row_starts: stage.row_starts,
         plan.clock: np.array([network.seed, 5, 2]),
         plan.share: np.array([0.5]),
+        plan.step_rows: np.array([2.0 * batch.rows]),
     }
     return plan, run_twins(plan, memory, batch.rows)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
@@ -23,6 +24,10 @@ class Op:
 
     def __init_subclass__(cls) -> None:
         Op.registry[cls.__name__] = cls
+
+    def __str__(self) -> str:
+        """The name by which a model function knows the op."""
+        return re.sub("(?<=.)(?=[A-Z])", "_", type(self).__name__).lower()
 
     def emit(self, plan: "Plan", out: "Value", inputs: Sequence["Value"]) -> Backward | None:
         """Emit the calls that fill `out`, and return the op's gradient if it has one."""

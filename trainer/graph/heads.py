@@ -1,12 +1,21 @@
 """From what a model function returns to the graph's logits and loss."""
 
-from collections.abc import Mapping
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from slotrain.dataset.slots import Slot
+from slotrain.errors import suggest
 from slotrain.trainer.graph.graph import Graph
 from slotrain.trainer.graph.inputs import Inputs
 from slotrain.trainer.graph.ops.logistic_loss import logistic_loss
-from slotrain.trainer.graph.tensor import ModelError, Tensor, index_of
+from slotrain.trainer.graph.ops.lookup import Lookup
+from slotrain.trainer.graph.ops.parameter import ReadParameter
+from slotrain.trainer.graph.ops.softmax import softmax_cross_entropy
+from slotrain.trainer.graph.tensor import ModelError, Tensor, index_of, node_of, row_shape
 
 
 @dataclass(frozen=True)
@@ -19,9 +28,70 @@ class Output:
     logits: Tensor | Mapping[str, Tensor] | None = None
 
 
-def attach_heads(graph: Graph, inputs: Inputs, result: object) -> None:
-    labels = [slot for slot in inputs.slots if slot.kind == "label"]
-    if not isinstance(result, Tensor) or len(labels) != 1:
-        raise ModelError("a model returns one logit for the one label")
-    graph.logits[labels[0].name] = index_of(result)
-    graph.loss = index_of(logistic_loss(result, inputs[labels[0].name], inputs.row_weights))
+def squared_error(predicted: Tensor, actual: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The mean over the rows of each row's mean squared difference times its weight."""
+    sizes = [math.prod(row_shape(tensor, "squared_error")) for tensor in (predicted, actual)]
+    if sizes[0] != sizes[1]:
+        raise ModelError(f"squared_error cannot compare the shapes {predicted} and {actual}")
+    squares = (predicted.flatten() - actual.flatten()) ** 2
+    return (squares if weights is None else squares * weights.reshape(-1, 1)).mean()
+
+
+def attach_heads(graph: Graph, x: Inputs, result: object) -> None:
+    """A model returns logits, from which each label's loss follows, a scalar loss, or both."""
+    loss = None
+    if isinstance(result, Tensor) and result.shape[:1] != (-1,):
+        result = Output(result)
+    if isinstance(result, Output):
+        loss, result = result.loss, result.logits
+    logits = {} if loss is not None and result is None else _by_label(x, result)
+    if loss is None:
+        losses = [_loss(x, slot, logits[slot.name]) for slot in x.slots if slot.name in logits]
+        loss = functools.reduce(operator.add, losses)
+    graph.logits = {name: index_of(logits[name]) for name in x.labels if name in logits}
+    graph.loss = index_of(loss)
+    if node_of(loss).per_row or math.prod(loss.shape) != 1:
+        raise ModelError(f"the loss must be one number, but has the shape {loss}; take its mean()")
+    if not _learns(graph, graph.loss):
+        raise ModelError("the loss depends on no parameter and no embedding, so nothing can learn")
+
+
+def _by_label(x: Inputs, result: object) -> dict[str, Tensor]:
+    if not isinstance(result, Tensor | Mapping) or (isinstance(result, Mapping) and not result):
+        raise ModelError(
+            "a model returns its logits, as a tensor or by label, a scalar loss or an Output,"
+            f" but this one returned {result!r}"
+        )
+    if not x.labels:
+        raise ModelError("the model returns logits, but no slot is of the kind label")
+    if isinstance(result, Tensor):
+        together = _sized(result, x.outputs, ", ".join(x.labels))
+        ends = zip(x.labels.items(), itertools.accumulate(x.labels.values()), strict=True)
+        return {name: together[:, end - size : end] for (name, size), end in ends}
+    for name in result:
+        if name not in x.labels:
+            raise ModelError(f"there is no label {name}; {suggest(str(name), x.labels)}")
+    return {name: _sized(logits, x.labels[name], name) for name, logits in result.items()}
+
+
+def _sized(logits: Tensor, size: int, labels: str) -> Tensor:
+    if math.prod(row_shape(logits, f"the label {labels}")) != size:
+        raise ModelError(f"the logits for {labels} need the shape [rows, {size}], not {logits}")
+    return logits.flatten()
+
+
+def _loss(x: Inputs, label: Slot, logits: Tensor) -> Tensor:
+    measure: Callable[[Tensor, Tensor, Tensor | None], Tensor] = logistic_loss
+    if label.classes or label.continuous:
+        measure = softmax_cross_entropy if label.classes else squared_error
+    loss = measure(logits, x[label.name], x.row_weights)
+    return loss if label.loss_weight == 1 else loss * label.loss_weight
+
+
+def _learns(graph: Graph, loss: int) -> bool:
+    ops = (graph.nodes[index].op for index in graph.needed_for([loss]))
+    return any(
+        graph.parameters[op.name].trained if isinstance(op, ReadParameter) else op.slots
+        for op in ops
+        if isinstance(op, ReadParameter | Lookup)
+    )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from slotrain.dataset.slots import Layout, Slot
 from slotrain.errors import suggest
 from slotrain.trainer.graph.ops.columns import ReadSlots
-from slotrain.trainer.graph.ops.lookup import lookup
+from slotrain.trainer.graph.ops.lookup import History, lookup, sequence
 from slotrain.trainer.graph.tensor import ModelError, Tensor, apply
 
 
@@ -16,6 +16,16 @@ class Inputs:
     @property
     def slots(self) -> tuple[Slot, ...]:
         return self._layout.slots
+
+    @property
+    def labels(self) -> dict[str, int]:
+        """The logits that each label needs: one for each of its classes, or else one."""
+        return {slot.name: slot.classes or 1 for slot in self._layout.labels}
+
+    @property
+    def outputs(self) -> int:
+        """The logits of all labels together."""
+        return sum(self.labels.values())
 
     @property
     def dense(self) -> Tensor:
@@ -46,6 +56,10 @@ class Inputs:
             slots = [slots]
         chosen = self._layout.sparse if slots is None else [self._sparse(slot) for slot in slots]
         return lookup(name, chosen, width)
+
+    def sequence(self, name: str, width: int, slot: str) -> History:
+        """The rows of one slot's keys, unpooled, from the tables that `embed` would use."""
+        return sequence(name, self._sparse(slot), width)
 
     def _slot(self, name: str) -> Slot:
         slots = {slot.name: slot for slot in self.slots}

@@ -106,8 +106,10 @@ class Plan(Calls):
         self.row_starts = self.bound(dtype="int64")
         #: The seed, the step, and the place in the step of the batch's first row.
         self.clock = self.bound(dtype="int64")
-        #: The batch's share of the step's rows, which is the gradient of its loss.
-        self.share = self.bound()
+        #: The batch's share of the step's rows, which is the gradient of its loss, and those rows.
+        self.share, self.step_rows = self.bound(), self.bound()
+        #: Zero, unless a gradient is not finite.
+        self.spoilt = Buffer(1, 1)
         self.values: dict[int, Value] = {}
         self._shared: dict[str, Buffer] = {}
         self._sums: list[tuple[Buffer, Buffer]] = []
@@ -161,6 +163,7 @@ class Plan(Calls):
             self._sums.clear()
             if backward is not None and value.trained and value.gradient is not None:
                 backward(value.gradient)
+        self.call(check_finite, self.spoilt, self.weight_gradients, self.row_gradients)
 
 
 def _fill_twin(out: Floats, value: float) -> None:
@@ -171,6 +174,20 @@ def _fill_twin(out: Floats, value: float) -> None:
 def fill(out: Floats, value: float) -> None:
     for i in range(len(out)):
         out[i] = value
+
+
+def _check_finite_twin(spoilt: Floats, first: Floats, second: Floats) -> None:
+    spoilt[0] = 0 if np.isfinite(first).all() and np.isfinite(second).all() else np.nan
+
+
+@kernel(_check_finite_twin)
+def check_finite(spoilt: Floats, first: Floats, second: Floats) -> None:
+    total = zero = np.float32(0)
+    for i in range(len(first)):
+        total += first[i] * zero
+    for i in range(len(second)):
+        total += second[i] * zero
+    spoilt[0] = total
 
 
 def _add_into_twin(total: Floats, part: Floats) -> None:

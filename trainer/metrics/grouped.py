@@ -29,7 +29,7 @@ def grouped_auc(groups: NDArray[Any], logits: F32, labels: F32, weights: F32, ro
 
     pairs = group_positives * group_negatives
     covered = pairs > 0
-    if not covered.any():
+    if not covered.any() or np.isnan(logits).any():
         return {"gauc": None, "gauc_coverage": 0.0}
     impressions = (group_positives + group_negatives)[covered]
     return {

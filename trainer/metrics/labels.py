@@ -12,7 +12,8 @@ from slotrain.dataset.slots import Slot
 Report: TypeAlias = dict[str, Any]
 
 #: Bins are even in the logit, so that tiny probabilities are told apart as well as any.
-_LOGIT_LIMIT = 24.0
+#: Beyond _EVEN_LIMIT they widen, and so reach logits in the millions.
+_EVEN_LIMIT, _LOGIT_LIMIT = 20.0, 24.0
 _WEIGHT, _LOSS, _PREDICTED, _ACTUAL = range(4)
 
 
@@ -27,7 +28,8 @@ def scores(label: Slot, logits: F32) -> F64:
 
 
 def _ratio(numerator: float, denominator: float) -> float | None:
-    return float(numerator / denominator) if denominator > 0 else None
+    defined = denominator > 0 and math.isfinite(numerator)
+    return float(numerator / denominator) if defined else None
 
 
 @jit
@@ -35,7 +37,10 @@ def _add_binary(histogram: F64, sums: F64, logits: F32, labels: F32, weights: F3
     bins = len(histogram)
     for row in range(len(logits)):
         logit, label, weight = np.float64(logits[row]), labels[row], np.float64(weights[row])
-        place = (logit + _LOGIT_LIMIT) * (bins / (2 * _LOGIT_LIMIT))
+        place, excess = logit, abs(logit) - _EVEN_LIMIT
+        if excess > 0:
+            place = math.copysign(_EVEN_LIMIT + math.log1p(excess) / 4, logit)
+        place = (place + _LOGIT_LIMIT) * (bins / (2 * _LOGIT_LIMIT))
         cell = int(min(place, bins - 1)) if place > 0 else 0
         histogram[cell, 0] += weight * (1 - label)
         histogram[cell, 1] += weight * label
@@ -79,5 +84,6 @@ class LabelMetrics:
             return {"rmse": _ratio(math.sqrt(loss), math.sqrt(weight)), "calibration": calibration}
         negatives, positives = self._histogram.T
         wins = (positives * (negatives.cumsum() - negatives / 2)).sum()
-        auc = _ratio(wins, positives.sum() * negatives.sum())
+        # A logit that is NaN has no rank.
+        auc = None if math.isnan(loss) else _ratio(wins, positives.sum() * negatives.sum())
         return {"auc": auc, "logloss": _ratio(loss, weight), "calibration": calibration}

@@ -35,7 +35,9 @@ class Measuring:
         groups = [slot.name for slot in (*layout.sparse, *layout.ids)]
         if measuring.group_by not in (None, *groups):
             remedy = suggest(str(measuring.group_by), groups)
-            raise InputError(f"eval.group_by: no sparse or id slot is {measuring.group_by}; {remedy}")
+            raise InputError(
+                f"eval.group_by: no sparse or id slot is {measuring.group_by}; {remedy}"
+            )
         return measuring
 
 

@@ -1,16 +1,15 @@
 """Embeddings and dense slots, side by side, through a stack of layers."""
 
-from collections.abc import Sequence
-
-from pydantic import PositiveInt
-
-from slotrain.trainer.nn import Inputs, Tensor, concat, fc
+from slotrain.trainer import nn
+from slotrain.trainer.models._arguments import Rate, Size, Sizes
 
 
 def dnn(
-    x: Inputs, embedding_dim: PositiveInt = 8, hidden: Sequence[PositiveInt] = (512, 256, 128, 32)
-) -> Tensor:
-    features = concat(x.embed("embedding", embedding_dim).flatten(), x.dense)
-    for units in hidden:
-        features = fc(features, units, "relu")
-    return fc(features, 1)
+    x: nn.Inputs,
+    embedding_dim: Size = 8,
+    hidden: Sizes = (512, 256, 128, 32),
+    batch_norm: bool = False,
+    dropout: Rate = 0.0,
+) -> nn.Tensor:
+    features = nn.concat(x.embed("embedding", embedding_dim).flatten(), x.dense)
+    return nn.fc(nn.mlp(features, hidden, batch_norm=batch_norm, dropout=dropout), x.outputs)

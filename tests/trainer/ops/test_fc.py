@@ -42,3 +42,8 @@ def test_narrower_vectors(cpu, features):
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not narrower"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("activation", ["tanh", "sigmoid", "softmax"])
+def test_activations_that_are_not_fused(activation):
+    check_op(lambda x: fc(x.dense, 7, activation), [LABEL, Slot("x", "dense", 3)])

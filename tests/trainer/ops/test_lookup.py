@@ -4,7 +4,7 @@ import pytest
 from slotrain.dataset.slots import Layout, Slot
 from slotrain.trainer.network import Network
 from slotrain.trainer.nn import concat
-from tests.support.ops import check_op, random_batch, traced
+from tests.support.ops import check_op, evaluate, random_batch, traced
 
 SLOTS = [
     Slot("label", "label"),
@@ -55,3 +55,20 @@ def test_a_stage_lists_each_key_once_with_its_counts(seed):
             own = slice(*stage.keys.starts[number : number + 2])
             listed = zip(stage.keys.values[own], stage.shows[own], stage.clicks[own], strict=True)
             assert list(listed) == [(key, *counts) for key, counts in expected.items()]
+
+
+@pytest.mark.parametrize(("keep", "kept"), [("first", np.s_[:2]), ("last", np.s_[-2:])])
+def test_max_len_keeps_one_end_in_order(keep, kept):
+    slots = [*SLOTS[:2], Slot("seen", "sparse", max_len=2, keep=keep, pool="mean")]
+    check_op(lambda x: x.embed("e", 3), slots)
+    check_op(lambda x: x.sequence("e", 3, "seen").vectors, slots)
+    batch, sequences = evaluate(lambda x: x.sequence("e", 1, "seen").vectors[..., 0], slots)
+    _, masks = evaluate(lambda x: x.sequence("e", 1, "seen").mask, slots)
+    _, means = evaluate(lambda x: x.embed("e", 1, ["seen"]).reshape(-1), slots)
+    values, offsets = batch["seen"]
+    assert set(np.diff(offsets)) == {0, 1, 2, 3}
+    for row, keys in enumerate(np.split(values, offsets[1:-1])):
+        keys = keys[kept].tolist()
+        assert sequences[row].tolist() == [*keys, 0, 0][:2]
+        assert masks[row].tolist() == [len(keys) > 0, len(keys) > 1]
+        assert means[row] == (np.mean(keys) if keys else 0)

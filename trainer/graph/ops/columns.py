@@ -29,6 +29,9 @@ class ReadSlots(Op):
     #: Neighbours in the batch, in its order.
     names: tuple[str, ...]
 
+    def __str__(self) -> str:
+        return f"the input {', '.join(self.names)}"
+
     def emit(self, plan: Plan, out: Value, inputs: Sequence[Value]) -> None:
         source = {"dense": plan.dense, "label": plan.labels, "weight": plan.row_weights}[self.kind]
         slots = [slot for slot in plan.layout.slots if slot.kind == self.kind]

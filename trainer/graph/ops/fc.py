@@ -6,14 +6,23 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from slotrain.errors import suggest
 from slotrain.trainer.cpu.gemm import SCRATCH_FLOATS, gemm
 from slotrain.trainer.graph.graph import Backward, Op
 from slotrain.trainer.graph.kernel import Floats, Matrix, kernel
+from slotrain.trainer.graph.ops import unary
 from slotrain.trainer.graph.ops.parameter import Init, parameter
+from slotrain.trainer.graph.ops.softmax import softmax
 from slotrain.trainer.graph.plan import Buffer, Plan, Value
 from slotrain.trainer.graph.tensor import ModelError, Tensor, apply, current_trace, row_shape
 
-Activation: TypeAlias = Literal["relu"] | None
+Activation: TypeAlias = Literal["relu", "tanh", "sigmoid", "softmax"] | None
+_ACTIVATIONS = {
+    "relu": unary.relu,
+    "tanh": unary.tanh,
+    "sigmoid": unary.sigmoid,
+    "softmax": softmax,
+}
 
 A_TRANSPOSED, B_TRANSPOSED, RELU = 1, 2, 4
 
@@ -89,9 +98,17 @@ def fc(
     shape = row_shape(x, "fc")
     if not shape or not shape[-1]:
         raise ModelError(f"fc needs at least one input in each row, but got the shape {x}")
-    if activation not in (None, "relu"):
-        raise ModelError(f"there is no activation {activation!r}")
     name = name or current_trace().layer_name("fc")
     weight = parameter(f"{name}.weight", (shape[-1], units), weight_init)
     bias = parameter(f"{name}.bias", (units,), bias_init)
-    return apply(Fc(relu=activation == "relu"), [x, weight, bias], (*shape[:-1], units))
+    out = apply(Fc(relu=activation == "relu"), [x, weight, bias], (*shape[:-1], units))
+    return out if activation == "relu" else activate(out, activation)
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    if activation is None:
+        return x
+    if activation not in _ACTIVATIONS:
+        remedy = suggest(str(activation), _ACTIVATIONS)
+        raise ModelError(f"there is no activation {activation}; {remedy}")
+    return _ACTIVATIONS[activation](x)

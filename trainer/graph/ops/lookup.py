@@ -1,10 +1,13 @@
-"""The pooled lookup: each slot's keys become the sum or the mean of their rows."""
+"""The lookup: each slot's keys become the sum, the mean or the sequence of their rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from slotrain._native import inline
+from slotrain.dataset.batch import VALUES_MAX
 from slotrain.dataset.slots import Slot
 from slotrain.trainer.cpu.vectors import FLOAT_BYTES, add_floats, address_of, copy_floats
 from slotrain.trainer.graph.graph import Backward, Op, Table
@@ -13,19 +16,37 @@ from slotrain.trainer.graph.plan import Plan, Value
 from slotrain.trainer.graph.tensor import ModelError, Tensor, apply, current_trace
 
 _MAX_WIDTH = 4096
+#: A field tells how one vector of a row is made: of which slot and table, whether by the mean,
+#: from how many keys (0 for all, negative for the last ones), and from which of them (-1 for all).
+_SLOT, _TABLE, _MEAN, _LIMIT, _POSITION, _FIELD = range(6)
 
 
 def _bags(
     pooled: Matrix, starts: Longs, offsets: Ints, places: Ints, fields: Ints, slots: int
 ) -> Iterator[tuple[Floats, Longs, float]]:
     """For the twins: each pooled vector, the indices of its keys' rows, and their factor."""
-    width = pooled.shape[1] // (len(fields) // 3)
+    width = pooled.shape[1] // (len(fields) // _FIELD)
     for row in range(len(pooled)):
-        for number, (slot, table, mean) in enumerate(fields.reshape(-1, 3)):
+        for number, (slot, table, mean, limit, at) in enumerate(fields.reshape(-1, _FIELD)):
             bag = places[offsets[row * slots + slot] : offsets[row * slots + slot + 1]]
+            bag = bag[:limit] if limit > 0 else bag[limit:]
+            bag = bag if at < 0 else bag[at : at + 1]
             indices = starts[table] + bag[:, None] * width + np.arange(width)
             vector = pooled[row, number * width : (number + 1) * width]
             yield vector, indices, 1 / max(len(bag), 1) if mean else 1
+
+
+@inline
+def _keys_of(offsets: Ints, row_start: int, fields: Ints, field: int) -> tuple[int, int]:
+    first = offsets[row_start + fields[field + _SLOT]]
+    count = offsets[row_start + fields[field + _SLOT] + 1] - first
+    limit, position = fields[field + _LIMIT], fields[field + _POSITION]
+    if limit:
+        kept = min(count, abs(limit))
+        first, count = first + (count - kept if limit < 0 else 0), kept
+        if position >= 0:
+            first, count = first + position, int(position < count)
+    return first, count
 
 
 def _pool_twin(
@@ -39,20 +60,18 @@ def _pool_twin(
 def pool(
     out: Matrix, rows: Floats, starts: Longs, offsets: Ints, places: Ints, fields: Ints, slots: int
 ) -> None:
-    """`fields` holds (slot, table, whether to average) for each vector of a row of `out`."""
-    width = out.shape[1] // (len(fields) // 3)
+    width = out.shape[1] // (len(fields) // _FIELD)
     target = address_of(out)
     for row in range(len(out)):
-        for field in range(0, len(fields), 3):
-            first = offsets[row * slots + fields[field]]
-            count = offsets[row * slots + fields[field] + 1] - first
-            table = address_of(rows) + starts[fields[field + 1]] * FLOAT_BYTES
+        for field in range(0, len(fields), _FIELD):
+            first, count = _keys_of(offsets, row * slots, fields, field)
+            table = address_of(rows) + starts[fields[field + _TABLE]] * FLOAT_BYTES
             if count == 1:
                 copy_floats(target, table + places[first] * width * FLOAT_BYTES, width)
             else:
-                for column in range(field // 3 * width, (field // 3 + 1) * width):
+                for column in range(field // _FIELD * width, (field // _FIELD + 1) * width):
                     out[row, column] = 0
-                factor = 1 / count if fields[field + 2] else 1.0
+                factor = 1 / count if fields[field + _MEAN] else 1.0
                 for key in range(first, first + count):
                     add_floats(target, table + places[key] * width * FLOAT_BYTES, width, factor)
             target += width * FLOAT_BYTES
@@ -70,35 +89,58 @@ def unpool(
     rows: Floats, out: Matrix, starts: Longs, offsets: Ints, places: Ints, fields: Ints, slots: int
 ) -> None:
     """Add the gradient of `pool`'s output to the gradients of the rows."""
-    width = out.shape[1] // (len(fields) // 3)
+    width = out.shape[1] // (len(fields) // _FIELD)
     source = address_of(out)
     for row in range(len(out)):
-        for field in range(0, len(fields), 3):
-            first = offsets[row * slots + fields[field]]
-            count = offsets[row * slots + fields[field] + 1] - first
-            table = address_of(rows) + starts[fields[field + 1]] * FLOAT_BYTES
-            factor = 1 / count if fields[field + 2] else 1.0
+        for field in range(0, len(fields), _FIELD):
+            first, count = _keys_of(offsets, row * slots, fields, field)
+            table = address_of(rows) + starts[fields[field + _TABLE]] * FLOAT_BYTES
+            factor = 1 / count if fields[field + _MEAN] else 1.0
             for key in range(first, first + count):
                 add_floats(table + places[key] * width * FLOAT_BYTES, source, width, factor)
             source += width * FLOAT_BYTES
+
+
+def _mark_twin(out: Matrix, offsets: Ints, slot: int, slots: int) -> None:
+    out[:] = np.arange(out.shape[1]) < np.diff(offsets)[slot::slots][: len(out), None]
+
+
+@kernel(_mark_twin)
+def mark_keys(out: Matrix, offsets: Ints, slot: int, slots: int) -> None:
+    for row in range(len(out)):
+        count = offsets[row * slots + slot + 1] - offsets[row * slots + slot]
+        for position in range(out.shape[1]):
+            out[row, position] = position < count
+
+
+@dataclass(frozen=True)
+class SequenceMask(Op):
+    slot: str
+
+    def emit(self, plan: Plan, out: Value, inputs: Sequence[Value]) -> None:
+        names = [slot.name for slot in plan.layout.sparse]
+        plan.call(mark_keys, out.data, plan.offsets, names.index(self.slot), len(names))
 
 
 @dataclass(frozen=True)
 class Lookup(Op):
     slots: tuple[str, ...]
     tables: tuple[int, ...]
+    #: Whether the keys of the one slot each give a vector.
+    sequence: bool = False
 
     def emit(self, plan: Plan, out: Value, inputs: Sequence[Value]) -> Backward | None:
         if not self.slots:
             return None
         sparse = plan.layout.sparse
         numbers = {slot.name: number for number, slot in enumerate(sparse)}
-        fields = plan.constant(
-            item
-            for name, table in zip(self.slots, self.tables, strict=True)
-            for item in (numbers[name], table, sparse[numbers[name]].pool == "mean")
-        )
-        keys = plan.row_starts, plan.offsets, plan.places, fields, len(sparse)
+        fields: list[int] = []
+        for name, table in zip(self.slots, self.tables, strict=True):
+            slot = sparse[numbers[name]]
+            limit = min(slot.max_len or 0, VALUES_MAX) * (1 if slot.keep == "first" else -1)
+            for position in range(abs(limit)) if self.sequence else [-1]:
+                fields += numbers[name], table, slot.pool == "mean", limit, position
+        keys = plan.row_starts, plan.offsets, plan.places, plan.constant(fields), len(sparse)
         plan.call(pool, out.data, plan.rows, *keys)
         out.trained = True
         return lambda gradient: plan.call(unpool, plan.row_gradients, gradient, *keys)
@@ -122,3 +164,20 @@ def table_for(embedding: str, slot: Slot, width: int) -> int:
 def lookup(embedding: str, slots: Sequence[Slot], width: int) -> Tensor:
     tables = tuple(table_for(embedding, slot, width) for slot in slots)
     return apply(Lookup(tuple(slot.name for slot in slots), tables), [], (len(slots), width))
+
+
+class History(NamedTuple):
+    """A slot's keys in their order, followed by zeros up to its `max_len`."""
+
+    #: [rows, max_len, width]
+    vectors: Tensor
+    #: [rows, max_len]: 1 where there is a key.
+    mask: Tensor
+
+
+def sequence(embedding: str, slot: Slot, width: int) -> History:
+    if slot.max_len is None:
+        raise ModelError(f"the slot {slot.name} needs a max_len to be read as a sequence")
+    op = Lookup((slot.name,), (table_for(embedding, slot, width),), sequence=True)
+    vectors = apply(op, [], (slot.max_len, width))
+    return History(vectors, apply(SequenceMask(slot.name), [], (slot.max_len,)))

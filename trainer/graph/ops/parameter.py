@@ -7,17 +7,18 @@ from typing import Literal, TypeAlias
 
 from slotrain.trainer.graph.graph import Op, Parameter
 from slotrain.trainer.graph.plan import Plan, Value, parameter_offsets
-from slotrain.trainer.graph.tensor import ModelError, Tensor, apply, current_trace
+from slotrain.trainer.graph.tensor import MAX_SIZE, ModelError, Tensor, apply, current_trace
 
 #: A constant, "glorot", ("uniform", bound) or ("normal", deviation).
 Init: TypeAlias = float | Literal["glorot"] | tuple[Literal["uniform", "normal"], float]
-
-_MAX_PARAMETER_SIZE = 2**28
 
 
 @dataclass(frozen=True)
 class ReadParameter(Op):
     name: str
+
+    def __str__(self) -> str:
+        return f"the parameter {self.name}"
 
     def emit(self, plan: Plan, out: Value, inputs: Sequence[Value]) -> None:
         out.trained = plan.graph.parameters[self.name].trained
@@ -34,10 +35,8 @@ def parameter(
     """A dense parameter. Asking for one name twice shares it."""
     if not all(type(size) is int and size > 0 for size in shape):
         raise ModelError(f"the sizes of {name} must be positive whole numbers, not {list(shape)}")
-    if math.prod(shape) > _MAX_PARAMETER_SIZE:
-        raise ModelError(
-            f"{name} {list(shape)} is over the limit of {_MAX_PARAMETER_SIZE:,} numbers"
-        )
+    if math.prod(shape) > MAX_SIZE:
+        raise ModelError(f"{name} {list(shape)} is over the limit of {MAX_SIZE:,} numbers")
     match init:
         case "glorot":
             declared = Parameter(tuple(shape), "glorot", 1.0, trained)
