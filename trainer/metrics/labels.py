@@ -23,8 +23,8 @@ def scores(label: Slot, logits: F32) -> F64:
     if label.continuous:
         return values
     if label.classes:
-        return np.exp(values - np.logaddexp.reduce(values, axis=1, keepdims=True))  # type: ignore[no-any-return]
-    return np.exp(-np.logaddexp(0, -values))  # type: ignore[no-any-return]
+        return np.exp(values - np.logaddexp.reduce(values, axis=1, keepdims=True))
+    return np.exp(-np.logaddexp(0, -values))
 
 
 def _ratio(numerator: float, denominator: float) -> float | None:
@@ -36,7 +36,7 @@ def _ratio(numerator: float, denominator: float) -> float | None:
 def _add_binary(histogram: F64, sums: F64, logits: F32, labels: F32, weights: F32) -> None:
     bins = len(histogram)
     for row in range(len(logits)):
-        logit, label, weight = np.float64(logits[row]), labels[row], np.float64(weights[row])
+        logit, label, weight = float(np.float64(logits[row])), labels[row], np.float64(weights[row])
         place, excess = logit, abs(logit) - _EVEN_LIMIT
         if excess > 0:
             place = math.copysign(_EVEN_LIMIT + math.log1p(excess) / 4, logit)
@@ -64,7 +64,7 @@ class LabelMetrics:
         elif self._label.continuous:
             predicted = logits[:, 0].astype(np.float64)
             columns = np.ones(len(labels)), (predicted - labels) ** 2, predicted, labels
-            self._sums += np.stack(columns) @ weights
+            self._sums += np.array(columns, np.float64) @ weights
         else:
             right = np.take_along_axis(logits, labels.astype(np.int64)[:, None], axis=1)[:, 0]
             losses = np.logaddexp.reduce(logits.astype(np.float64), axis=1) - right

@@ -66,7 +66,8 @@ def take(x: Tensor, index: Any) -> Tensor:
     except IndexError as error:
         raise ModelError(f"cannot index the shape {x}: {error}") from None
     if node.per_row:
-        whole = parts[:1] and (parts[0] is Ellipsis or np.array_equal(parts[0], slice(None)))
+        first = parts[0] if parts else None
+        whole = first is Ellipsis or (isinstance(first, slice) and first == slice(None))
         if not whole or chosen.shape[:1] != (2,) or (chosen[1] != chosen[0] + size).any():
             raise ModelError(f"an index of {x} must keep all rows, as in x[:, 0] or x[..., :2]")
         chosen = np.asarray(chosen[0])
