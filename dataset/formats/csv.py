@@ -152,7 +152,7 @@ class Csv(TextFormat):
                     block_size=len(whole) + 1,
                     column_names=list(map(str, range(self._width))),
                 ),
-                pyarrow.csv.ParseOptions(self._delimiter, newlines_in_values=True),
+                pyarrow.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True),
                 pyarrow.csv.ConvertOptions(
                     column_types=dict.fromkeys(self._used, pa.string()), include_columns=self._used
                 ),
