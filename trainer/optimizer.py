@@ -17,21 +17,21 @@ class Optimizer(Settings):
     """How the dense weights learn."""
 
     name: Literal["adam", "adamw", "sgd"] = "adam"
-    lr: float = Field(0.001, ge=0, le=1e30, description="The learning rate.")
-    beta1: float = Field(0.9, ge=0, lt=1, description="Adam's decay of the mean.")
-    beta2: float = Field(0.999, ge=0, lt=1, description="Adam's decay of the square.")
-    eps: float = Field(1e-8, ge=1e-30, le=1e30, description="Added to Adam's square root.")
+    lr: float = Field(default=0.001, ge=0, le=1e30, description="The learning rate.")
+    beta1: float = Field(default=0.9, ge=0, lt=1, description="Adam's decay of the mean.")
+    beta2: float = Field(default=0.999, ge=0, lt=1, description="Adam's decay of the square.")
+    eps: float = Field(default=1e-8, ge=1e-30, le=1e30, description="Added to Adam's square root.")
     l2: float = Field(
-        0.0, ge=0, le=1e30, description="Adds this times each weight to its gradient."
+        default=0.0, ge=0, le=1e30, description="Adds this times each weight to its gradient."
     )
     weight_decay: float | None = Field(
-        None,
+        default=None,
         ge=0,
         le=1e30,
         description="AdamW's decay, apart from the gradient. It defaults to 0.01.",
     )
     clip_norm: float | None = Field(
-        None, gt=0, description="Scales the dense gradient down to at most this length."
+        default=None, gt=0, description="Scales the dense gradient down to at most this length."
     )
 
     @model_validator(mode="after")
@@ -46,10 +46,10 @@ class Optimizer(Settings):
 class Schedule(Settings):
     """A factor on the dense and the sparse learning rates, by step."""
 
-    warmup_steps: int = Field(0, ge=0, description="The rates rise linearly over these steps.")
+    warmup_steps: int = Field(default=0, ge=0, description="The rates rise linearly over these steps.")
     decay: Literal["none", "linear", "cosine", "exponential"] = "none"
-    decay_steps: int | None = Field(None, ge=1, description="The decay's length, after warm-up.")
-    final_scale: float = Field(0.1, ge=0, le=1, description="The factor once the decay is over.")
+    decay_steps: int | None = Field(default=None, ge=1, description="The decay's length, after warm-up.")
+    final_scale: float = Field(default=0.1, ge=0, le=1, description="The factor once the decay is over.")
 
     @model_validator(mode="after")
     def _decay_is_whole(self) -> Self:
@@ -76,7 +76,7 @@ _RATE, _KEEP, _CLIP, _L2, _FORGET1, _FORGET2, _EPS = range(7)
 
 
 def _clip_twin(factors: Floats, gradients: Floats, limit: float) -> None:
-    factors[_CLIP] = limit / max(np.linalg.norm(gradients), limit)
+    factors[_CLIP] = limit / max(float(np.linalg.norm(gradients)), limit)
 
 
 @kernel(_clip_twin)

@@ -96,7 +96,7 @@ def _as_rows(array: NDArray[Any]) -> NDArray[Any]:
 
 
 @overload
-def shuffle_batch(
+def shuffle_batch(  # type: ignore[overload-overlap]
     x: Tensor, seed: int | None = None, startup_seed: int | None = None
 ) -> Tensor: ...
 @overload
