@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -17,6 +18,7 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 #: Keys in one push or pull. A key's position is an int32.
 KEYS_MAX = 2**31 - 1
 NO_FLOATS: F32 = np.empty(0, np.float32)
+_COMPILING = threading.Lock()
 
 
 def read_only(element: Any, dimensions: int = 1) -> Any:
@@ -27,8 +29,10 @@ def read_only(element: Any, dimensions: int = 1) -> Any:
 def pinned(kernel: Kernel, *argument_types: Any) -> Kernel:
     """Load a kernel for these types alone. Other arrays are then a TypeError, not a compile."""
     dispatcher: Any = kernel
-    dispatcher.compile(argument_types)
-    dispatcher.disable_compile()
+    with _COMPILING:
+        if not dispatcher.signatures:
+            dispatcher.compile(argument_types)
+            dispatcher.disable_compile()
     return kernel
 
 

@@ -19,7 +19,7 @@ from slotrain.pserver.faults import BadRequestError, OverBudgetError, UnknownTab
 from slotrain.pserver.kernels import bulk, layout
 from slotrain.pserver.kernels.index import HASH_TAG
 from slotrain.pserver.kernels.optimizers import OPTIMIZERS
-from slotrain.pserver.records import WAITING_CELLS, WEIGHTS, Records, Span, TableStats
+from slotrain.pserver.records import SHOWS, WAITING_CELLS, WEIGHTS, Records, Span, TableStats
 
 _HUGE_PAGE = 2 << 20
 _FIRST_STAMPS = itertools.count(1 << 40, 1 << 40)
@@ -154,6 +154,10 @@ class Tables:
         shape = len(records.hashes), self.cell_count(table, waiting)
         if records.cells.shape != shape:
             raise BadRequestError(f"cells of shape {records.cells.shape} came, not {shape}")
+        values = records.cells[:, SHOWS : WEIGHTS + self.config.tables[table].width]
+        if not np.isfinite(values.view(np.float32)).all():
+            name = self.config.tables[table].name
+            raise BadRequestError(f"a weight or a count for table {name} is not finite")
         place = self.address, table, waiting * layout.WAITS
         expected = min(expected, 1 << 39)  # so that an index's size fits its 32 bits
         bulk_kernel(bulk.insert)(*place, records.hashes.view("i8"), records.cells, expected)
