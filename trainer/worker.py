@@ -13,7 +13,7 @@ from slotrain._native import F32
 from slotrain.dataset.batch import Batch
 from slotrain.dataset.feed import Position, Step
 from slotrain.dataset.slots import Layout, Slot
-from slotrain.errors import SlotrainError
+from slotrain.pserver.faults import AbortedError
 from slotrain.pserver.store import Keys, Pull, Push, PushId, Store
 from slotrain.trainer.cpu.staging import Stage
 from slotrain.trainer.graph.graph import Graph
@@ -51,8 +51,8 @@ class Progress:
     """What a worker did since it was last asked."""
 
     metrics: Metrics
-    #: The number of the step after the last one that it trained.
-    step: int = 0
+    #: After the last step that it trained, however long ago.
+    position: Position | None = None
     steps: int = 0
     #: Other workers' pushes that landed between a step's pull and its push.
     staleness_sum: int = 0
@@ -114,7 +114,7 @@ class Worker:
         """May be called from another thread, as may `stop`."""
         with self._progress_lock:
             progress = self._progress
-            self._progress = Progress(Metrics(self._curves), progress.step)
+            self._progress = Progress(Metrics(self._curves), progress.position)
         return progress
 
     def stop(self) -> None:
@@ -148,7 +148,7 @@ class Worker:
     def _until_stopped(self, steps: Iterable[Step]) -> Iterator[Step]:
         for step in steps:
             if self._stopped:
-                raise SlotrainError(f"worker {self._index} was stopped")
+                raise AbortedError(f"worker {self._index} was stopped")
             yield step
 
     def _staged(self, steps: Iterable[Step]) -> Iterator[tuple[Step, Stage]]:
@@ -165,7 +165,7 @@ class Worker:
             raise self.training.not_finite(step.number)
         with self._progress_lock:
             self._progress.metrics.add(step.batch, self.training.logits(), loss)
-            self._progress.step = step.number + 1
+            self._progress.position = step.position
         if self._merge is not None:
             self._optimizer.update(lr_scale)
             self._merge.unmerged_steps += 1

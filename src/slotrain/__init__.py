@@ -1,5 +1,20 @@
 """slotrain: a parameter-server trainer for click-through-rate models."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from slotrain.errors import InputError, SlotrainError
 
-__all__ = ["InputError", "SlotrainError"]
+if TYPE_CHECKING:
+    from slotrain.trainer.job.run import run_job
+
+__all__ = ["InputError", "SlotrainError", "run_job"]
+
+#: Imported on first use, so that a data script or a server does not load the trainer.
+_HOMES = {"run_job": "slotrain.trainer.job.run"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from slotrain.trainer.cli.main import main
+
+main()

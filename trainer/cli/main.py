@@ -1,0 +1,38 @@
+"""The `slotrain` command. Each subcommand is the one function of its file."""
+
+import sys
+
+import typer
+
+from slotrain.errors import InputError, SlotrainError
+from slotrain.trainer.cli import terminal
+from slotrain.trainer.cli.evaluate import evaluate
+from slotrain.trainer.cli.predict import predict
+from slotrain.trainer.cli.synth import synth
+from slotrain.trainer.cli.train import train
+
+app = typer.Typer(
+    help="Train click-through-rate models, on one machine or on a Ray cluster.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(train)
+app.command("eval")(evaluate)
+app.command()(predict)
+app.command()(synth)
+
+
+def main() -> None:
+    terminal.show_log()
+    try:
+        app(prog_name="slotrain")
+    except SlotrainError as error:
+        terminal.say(f"error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except SystemExit as ending:
+        if ending.code != 130:
+            raise
+        terminal.say("interrupted")
+        sys.exit(1)

@@ -1,0 +1,24 @@
+from typing import Annotated
+
+import typer
+
+from slotrain.trainer.cli import options, terminal
+
+
+def predict(
+    model: options.Model,
+    files: options.Files,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="OUT.csv", help="The file of scores.")
+    ],
+    max_bad_lines: options.MaxBadLines = 0,
+    pipe_command: options.PipeCommand = None,
+) -> None:
+    """Score files with a saved model: the id slots and a score for each row, in input order."""
+    from slotrain.trainer.inference import Inference
+    from slotrain.trainer.score_file import write_scores
+
+    with terminal.noting_compilation():
+        inference = Inference(model, files, max_bad_lines, pipe_command)
+        rows = write_scores(inference.predict(), output, inference.paths)
+    terminal.say(f"wrote {rows:,} scores to {output}")

@@ -1,0 +1,64 @@
+"""A run's status as a progress bar, or as plain lines where there is no terminal."""
+
+import contextlib
+import datetime
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from slotrain.trainer.cli.terminal import console, measures, say
+
+Status = dict[str, Any]
+
+_LINE_EVERY_S = 5.0
+
+
+def _figures(status: Status) -> str:
+    if not status.get("train_seconds") or "train" not in status:
+        return ""
+    seconds, step, train = status["train_seconds"], status["step"], status["train"]
+    left = datetime.timedelta(
+        seconds=round(seconds * (status["expected_steps"] / max(step, 1) - 1))
+    )
+    text = f"{status['rows_trained'] / seconds:,.0f} rows/s, {left} left, loss {train['loss']:.4f}"
+    return f"{text}, {measures({'auc': train['auc']})}" if "auc" in train else text
+
+
+@contextlib.contextmanager
+def showing_progress() -> Iterator[Callable[[Status], None]]:
+    if not console.is_terminal or console.is_dumb_terminal:
+        yield _PlainLines()
+        return
+    columns = (
+        TextColumn("{task.description:<10}"),
+        BarColumn(),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[figures]}"),
+    )
+    with Progress(*columns, console=console, refresh_per_second=4, transient=True) as bar:
+        task = bar.add_task("starting", total=None, figures="")
+        yield lambda status: bar.update(
+            task,
+            description=status["state"],
+            completed=status["step"],
+            total=status.get("expected_steps"),
+            figures=_figures(status),
+        )
+
+
+class _PlainLines:
+    def __init__(self) -> None:
+        self._due = 0.0
+        self._valid: object = None
+
+    def __call__(self, status: Status) -> None:
+        if status["state"] == "loading":
+            say("loading the data")
+        elif status["state"] == "training" and _figures(status) and time.monotonic() >= self._due:
+            say(f"step {status['step']:,} of {status['expected_steps']:,}: {_figures(status)}")
+            self._due = time.monotonic() + _LINE_EVERY_S
+        elif status.get("valid") is not self._valid:
+            self._valid = status["valid"]
+            say(f"step {status['step']:,}: validation {measures(status['valid'])}")

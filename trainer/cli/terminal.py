@@ -1,0 +1,73 @@
+"""What commands say on standard error. Standard output holds only their results."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Users' text may hold escape sequences, which a terminal would obey."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    console.print(printable(text))
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def show_log() -> None:
+    log = logging.getLogger("slotrain")
+    log.handlers, log.propagate = [_Handler()], False
+    log.setLevel(logging.INFO)
+
+
+@contextlib.contextmanager
+def noting_compilation() -> Iterator[None]:
+    """numba reports a compilation only where its cache had no answer."""
+    from numba.core import event
+
+    class Notice(event.Listener):  # type: ignore[misc]
+        said = False
+
+        def on_start(self, happening: Any) -> None:
+            function = happening.data["dispatcher"].py_func
+            if not self.said and function.__module__.startswith("slotrain"):
+                self.said = True
+                say("compiling kernels, which can take a minute; later runs load them from a cache")
+
+        def on_end(self, happening: Any) -> None:
+            pass
+
+    with event.install_listener("numba:compile", Notice()):
+        yield
+
+
+def measures(report: dict[str, Any]) -> str:
+    """One label's measures on a line."""
+    names = ("auc", "gauc", "accuracy", "rmse", "logloss", "calibration")
+    return ", ".join(
+        f"{name.upper() if name.endswith('auc') else name} "
+        + ("undefined" if report[name] is None else f"{report[name]:.4f}")
+        for name in names
+        if name in report
+    )
+
+
+def evaluation_lines(title: str, report: dict[str, Any]) -> list[str]:
+    lines = [f"{title}: {report['rows']:,} rows, {measures(report)}"]
+    lines += [f"  {name}: {measures(own)}" for name, own in report.get("labels", {}).items()]
+    if "unseen_key_share" in report:
+        lines.append(f"  {report['unseen_key_share']:.1%} of its keys have no trained row")
+    return lines

@@ -1,0 +1,47 @@
+from typing import Annotated, Any
+
+import typer
+
+from slotrain.trainer.cli import terminal
+
+
+def train(
+    job: Annotated[str, typer.Argument(metavar="JOB.yaml", help="The job file.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=2. The last wins."),
+    ] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Replace the run in the output.")] = False,
+) -> None:
+    """Train a model. The same command resumes an unfinished run, and reports a finished one."""
+    from slotrain.trainer.cli.progress import showing_progress
+    from slotrain.trainer.job.identity import without_secrets
+    from slotrain.trainer.job.loading import load_job
+    from slotrain.trainer.job.run import run
+
+    checked = load_job(job, overrides or ())
+    with terminal.noting_compilation(), showing_progress() as watch:
+        summary = run(checked, fresh, watch)
+    model = f"{without_secrets(checked.output).partition('?')[0].rstrip('/')}/model"
+    lines = [*_report(summary), f"model: {model}, with {summary['keys']:,} keys"]
+    print(terminal.printable("\n".join(lines)))
+
+
+def _report(summary: dict[str, Any]) -> list[str]:
+    rows = summary["rows"]
+    lines = [
+        f"trained {rows['trained']:,} rows in {summary['steps']:,} steps and"
+        f" {summary['train_seconds']:.1f} s: {summary['rows_per_second']:,.0f} rows/s"
+    ]
+    asides = {
+        "rows rejected (see rejected.jsonl)": rows["rejected"],
+        "rows held out": rows["held_out"],
+        "negatives sampled out": rows["sampled_out"],
+        "rows replayed": rows["replayed"],
+        "processes replaced": summary["restarts"],
+        "missing dense values taken as 0": summary["missing_dense_values"],
+    }
+    lines += [f"  {count:,} {what}" for what, count in asides.items() if count]
+    if summary["valid"]:
+        lines += terminal.evaluation_lines("validation", summary["valid"])
+    return lines

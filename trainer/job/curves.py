@@ -1,0 +1,57 @@
+"""The training and validation curves: `metrics.jsonl`, and TensorBoard's files."""
+
+import json
+import os
+from typing import Any
+
+from slotrain.errors import InputError
+from slotrain.trainer.job.output import CURVES, TENSORBOARD, Output
+from slotrain.trainer.job.spec import Job
+
+
+def check_tensorboard(job: Job) -> None:
+    if not job.eval.tensorboard:
+        return
+    if "://" in job.output:
+        raise InputError("eval.tensorboard needs an output on this machine, not a URL")
+    try:
+        import tensorboardX  # noqa: F401
+    except ImportError:
+        raise InputError("eval.tensorboard needs: pip install 'slotrain[tensorboard]'") from None
+
+
+class Curves:
+    def __init__(self, output: Output, tensorboard: bool) -> None:
+        self._output, self._tensorboard = output, tensorboard
+        self._board: Any = None
+        self._lines: list[bytes] = []
+
+    def restart(self, records: list[dict[str, Any]]) -> None:
+        """Forget all but these, after a rollback."""
+        self.close()
+        self._lines = []
+        if self._tensorboard:
+            from tensorboardX import SummaryWriter
+
+            for name in self._output.entries(TENSORBOARD):
+                self._output.folder.remove(f"{TENSORBOARD}/{name}")
+            self._board = SummaryWriter(os.fspath(self._output.folder.follow(TENSORBOARD)))
+        self.add(*records)
+
+    def add(self, *records: dict[str, Any]) -> None:
+        for record in records:
+            self._lines.append(json.dumps(record).encode() + b"\n")
+            if self._board is not None:
+                self._draw(record["split"], record, record["step"])
+        self._output.folder.write(CURVES, b"".join(self._lines))
+
+    def _draw(self, prefix: str, report: dict[str, Any], step: int) -> None:
+        for name, value in report.items():
+            if isinstance(value, float):
+                self._board.add_scalar(f"{prefix}/{name}", value, step)
+        for label, own in report.get("labels", {}).items():
+            self._draw(f"{prefix}/{label}", own, step)
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()

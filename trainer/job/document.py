@@ -1,0 +1,185 @@
+"""A job file and its overrides as plain values, each of which remembers where it was written."""
+
+import copy
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ruamel.yaml import YAML, events, nodes
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from slotrain.errors import InputError
+
+Key: TypeAlias = tuple[str | int, ...]
+
+FILE_BYTES_MAX = 4 << 20
+DEPTH_MAX = 32
+#: With every alias spelled out.
+VALUES_MAX = 200_000
+
+#: Keys that hold text, so that a folder `2026-12-25` or a slot `007` stays as it was typed.
+_TEXT_KEYS = {
+    ("output",),
+    ("train", "init_from"),
+    ("eval", "group_by"),
+    ("cluster", "address"),
+    *(("data", key) for key in ("train", "valid", "pipe_command", "delimiter")),
+    *(("data", "slots", key) for key in ("name", "table", "target", "separator", "positive")),
+}
+_TAG = "tag:yaml.org,2002:"
+
+
+class Document:
+    def __init__(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> None:
+        self._places: dict[Key, str] = {}
+        if isinstance(source, Mapping):
+            self._places[()] = "the job"
+            self.content = _plain(source)
+            return
+        self._places[()] = name = os.fspath(source)
+        self.content = self._parse(_read(name), (), name + ", line {line}")
+        if not isinstance(self.content, dict):
+            raise InputError(f"{name} is no job file: that holds keys such as `output` and `data`")
+
+    def place(self, key: Key) -> str:
+        """Where this key, or else the nearest section round it, was written."""
+        return self._places.get(key) or self.place(key[:-1])
+
+    def override(self, assignment: str) -> None:
+        dotted, equals, text = assignment.partition("=")
+        place = f"the override {assignment}"
+        if not equals or not all(parts := dotted.strip().split(".")):
+            raise InputError(f"{place} is not KEY=VALUE, as in train.epochs=2")
+        key: Key = ()
+        section = self.content
+        for number, part in enumerate(parts, 1):
+            step = _step(section, part, f"{place}: {'.'.join(map(str, key))}")
+            key = (*key, step)
+            if number < len(parts):
+                if isinstance(section, dict) and section.get(step) is None:
+                    section[step], self._places[key] = {}, place
+                section = section[step]
+        self._places = {at: where for at, where in self._places.items() if at[: len(key)] != key}
+        self._places[key] = place
+        # The shell has taken the quotes that YAML would need round `*.gz` or `awk '{...}'`.
+        if _holds_text(key) and text not in ("", "null", "~") and text[0] not in "['\"":
+            text = "'" + text.replace("'", "''") + "'" if not _is_share(key, text) else text
+        section[key[-1]] = self._parse(text, key, place.replace("{line}", "{ line}"))
+
+    def _parse(self, text: str, key: Key, place: str) -> Any:
+        def at(mark: Any) -> str:
+            return place.replace("{line}", str(mark.line + 1))
+
+        yaml = YAML(typ="safe", pure=True)
+        try:
+            _check_limits(text, at)
+            root = yaml.compose(text)
+            if root is None:
+                return None
+            self._survey(root, key, at)
+            # A copy through `_plain` parts what aliases share, so an override changes one place.
+            return _plain(yaml.constructor.construct_document(root))
+        except MarkedYAMLError as error:
+            cause = " ".join(filter(None, [error.context, error.problem]))
+            if "'\\t'" in cause:
+                cause = "YAML is indented with spaces, and this line has a tab"
+            elif "alias" in cause or "flow mapping" in cause:
+                cause += "; text that starts with * or holds { } needs quotes"
+            raise InputError(f"{at(error.problem_mark or error.context_mark)}: {cause}") from None
+        except (YAMLError, ValueError, TypeError) as error:
+            if isinstance(error, InputError):
+                raise
+            raise InputError(f"{self.place(key)}: {' '.join(str(error).split())}") from None
+
+    def _survey(self, node: Any, key: Key, at: Any) -> None:
+        """Note each key's line, and mark the scalars that are to stay text."""
+        if isinstance(node, nodes.MappingNode):
+            for name, value in node.value:
+                if not isinstance(name, nodes.ScalarNode):
+                    raise InputError(f"{at(name.start_mark)}: text that holds {{ }} needs quotes")
+                if name.tag == _TAG + "merge":
+                    self._survey(value, key, at)
+                    continue
+                name.tag = _TAG + "str"
+                self._places[*key, name.value] = at(name.start_mark)
+                self._survey(value, (*key, name.value), at)
+        elif isinstance(node, nodes.SequenceNode):
+            for index, item in enumerate(node.value):
+                self._places[*key, index] = at(item.start_mark)
+                self._survey(item, (*key, index), at)
+        else:
+            kind = str(node.tag).removeprefix(_TAG)
+            typed = kind == "null" or (kind, key[-1:]) == ("bool", ("positive",))
+            if kind in ("timestamp", "value") or (
+                _holds_text(key) and not typed and not _is_share(key, node.value)
+            ):
+                node.tag = _TAG + "str"
+
+
+def _read(path: str) -> str:
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(FILE_BYTES_MAX + 1)
+        if len(content) > FILE_BYTES_MAX:
+            raise InputError(f"{path} is over {FILE_BYTES_MAX >> 20} MiB, the limit of a job file")
+        return content.decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read the job file {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8; save it as UTF-8") from None
+
+
+def _check_limits(text: str, at: Any) -> None:
+    """Count on the parser's events, before anything is built from them."""
+    values = 0
+    sizes: dict[str, int] = {}
+    open_nodes: list[tuple[str, int]] = []
+    for event in YAML(typ="safe", pure=True).parse(text):
+        if isinstance(event, events.CollectionStartEvent):
+            open_nodes.append((event.anchor, values))
+            # Until it is closed, an alias of it would be endless.
+            sizes[event.anchor] = VALUES_MAX
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, before = open_nodes.pop()
+            sizes[anchor] = values - before
+        values += sizes.get(event.anchor, 1) if isinstance(event, events.AliasEvent) else 1
+        if len(open_nodes) > DEPTH_MAX:
+            raise InputError(f"{at(event.start_mark)}: values nest more than {DEPTH_MAX} deep")
+        if values > VALUES_MAX:
+            raise InputError(
+                f"{at(event.start_mark)}: with its aliases spelled out,"
+                f" the job holds more than {VALUES_MAX:,} values"
+            )
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    if depth > DEPTH_MAX:
+        raise InputError(f"the job's values nest more than {DEPTH_MAX} deep")
+    if isinstance(value, Mapping):
+        return {key: _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else copy.copy(value)
+
+
+def _step(section: Any, part: str, place: str) -> str | int:
+    if isinstance(section, dict):
+        return part
+    if not isinstance(section, list):
+        raise InputError(f"{place} is {section!r}, which has no keys")
+    if not part.isdecimal() or int(part) >= len(section):
+        raise InputError(f"{place} is a list of {len(section)}, numbered from 0")
+    return int(part)
+
+
+def _holds_text(key: Key) -> bool:
+    return tuple(part for part in key if isinstance(part, str)) in _TEXT_KEYS
+
+
+def _is_share(key: Key, text: str) -> bool:
+    try:
+        return key == ("data", "valid") and 0 <= float(text) <= 1
+    except ValueError:
+        return False

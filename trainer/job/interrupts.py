@@ -1,0 +1,49 @@
+"""Ctrl-C and SIGTERM, which end a run at once or, while it trains, after a checkpoint."""
+
+import contextlib
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+
+from slotrain.errors import SlotrainError
+
+log = logging.getLogger(__name__)
+
+
+class Interrupted(SlotrainError):
+    """The run was asked to stop, and has saved its work."""
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.asked = False
+        self._deferring = False
+
+    @contextlib.contextmanager
+    def handled(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        numbers = signal.SIGINT, signal.SIGTERM
+        before = [signal.signal(number, self._on_signal) for number in numbers]
+        try:
+            yield
+        finally:
+            for number, handler in zip(numbers, before, strict=True):
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """The block looks at `asked` when it can save. A second signal does not wait for that."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+
+    def _on_signal(self, *_: object) -> None:
+        if self.asked or not self._deferring:
+            raise KeyboardInterrupt
+        self.asked = True
+        log.warning("stopping after a checkpoint; interrupt again to stop at once")

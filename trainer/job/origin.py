@@ -1,0 +1,144 @@
+"""`train.init_from`: the model that a run goes on from, met slot by slot with today's job."""
+
+import dataclasses
+import itertools
+import logging
+import os
+from typing import Any
+
+from slotrain.dataset.feed import Feed
+from slotrain.dataset.spec import DataSpec
+from slotrain.errors import InputError
+from slotrain.pserver.parameters import Parameters
+from slotrain.pserver.snapshots import manifest
+from slotrain.pserver.snapshots.folder import Folder
+from slotrain.pserver.snapshots.transfer import Loaded
+from slotrain.pserver.store import Pull
+from slotrain.trainer import saved
+from slotrain.trainer.cpu.staging import Stage
+from slotrain.trainer.network import DenseState
+
+log = logging.getLogger(__name__)
+
+_SAMPLED_ROWS = 50_000
+
+
+class Origin:
+    def __init__(self, place: str, output: str) -> None:
+        folder = Folder(os.path.expanduser(place))
+        if f"{_real(folder)}/".startswith(f"{_real(Folder(os.path.expanduser(output)))}/"):
+            raise InputError(
+                f"train.init_from: {folder} is inside output, which this run replaces;"
+                " give the new run an output of its own"
+            )
+        self._model: saved.SavedModel | None = None
+        self._tables = folder.follow(saved.TABLES)
+        try:
+            # An import from Paddle has tables alone.
+            if folder.has(saved.DENSE) or not self._tables.has(manifest.MANIFEST):
+                self._model = saved.SavedModel(folder)
+                folder, self._tables = self._model.folder, self._model.tables
+            source = self._model or manifest.Manifest.read(self._tables)
+        except InputError as error:
+            raise InputError(f"train.init_from: {error}") from None
+        self._folder = folder
+        self.steps: int = self._model.steps if self._model else 0
+        self.checksum: str = source.checksum
+        self.lineage: list[dict[str, Any]] = [
+            *(self._model.description.lineage if self._model else []),
+            {"path": str(folder), "steps": self.steps, "checksum": self.checksum},
+        ]
+        self._reported = False
+
+    def with_fitted_transforms(self, spec: DataSpec) -> DataSpec:
+        """Yesterday's rows and weights mean something only with yesterday's statistics."""
+        before = {s.name: s for s in self._model.description.data.slots} if self._model else {}
+        slots = []
+        for slot in spec.slots:
+            old = before.get(slot.name)
+            if (
+                slot.needs_fitting
+                and old
+                and (old.transform, old.width) == (slot.transform, slot.width)
+            ):
+                slot = dataclasses.replace(slot, mean=old.mean, std=old.std, bounds=old.bounds)
+            slots.append(slot)
+        return spec.model_copy(update={"slots": tuple(slots)})
+
+    def load(self, today: saved.Description, parameters: Parameters, feed: Feed) -> DenseState:
+        """Fill the tables, and return as much of the dense state as the origin has."""
+        dense = self._dense_state(today)
+        try:
+            loaded = parameters.load(self._tables)
+        except InputError as error:
+            raise InputError(f"train.init_from: {error}") from None
+        if not self._reported:
+            self._report(today, loaded, dense)
+            self._check_keys(today, parameters, feed)
+            self._reported = True
+        return dense
+
+    def _dense_state(self, today: saved.Description) -> DenseState:
+        if self._model is None:
+            return DenseState({})
+        state, wanted = self._model.dense_state(), today.graph.parameters
+        for name, value in state.parameters.items():
+            if name in wanted and wanted[name].shape != value.shape:
+                raise InputError(
+                    f"train.init_from: {name} has the shape {list(value.shape)} in {self._folder},"
+                    f" but {list(wanted[name].shape)} in this job"
+                )
+        kept = {name: value for name, value in state.parameters.items() if name in wanted}
+        return dataclasses.replace(state, parameters=kept)
+
+    def _report(self, today: saved.Description, loaded: Loaded, dense: DenseState) -> None:
+        keys, tables = sum(loaded.keys.values()), len(loaded.keys)
+        log.info("loaded %s keys in %d tables from %s", f"{keys:,}", tables, self._folder)
+        changes = {
+            "new tables, which start empty": loaded.new,
+            "dropped tables": loaded.dropped,
+            "tables whose optimizer starts afresh": loaded.fresh_optimizer,
+        }
+        if self._model is None:
+            log.warning("%s has no dense weights, so they start fresh", self._folder)
+        else:
+            before = self._model.description
+            old, new = ({slot.name: slot for slot in d.data.layout.slots} for d in (before, today))
+            weights = today.graph.parameters
+            changes |= {
+                "new slots": [name for name in new if name not in old],
+                "dropped slots": [name for name in old if name not in new],
+                "new dense weights": [name for name in weights if name not in dense.parameters],
+                "dropped dense weights": [n for n in before.graph.parameters if n not in weights],
+            }
+        for change, names in changes.items():
+            if names:
+                log.warning("%s: %s", change, ", ".join(names))
+
+    def _check_keys(self, today: saved.Description, parameters: Parameters, feed: Feed) -> None:
+        """A warm start that finds no key is a cold one, and most likely a mistake."""
+        stage, store = Stage(today.graph, today.data.layout), parameters.connect()
+        (share,) = feed.shares(feed.start(), 1, whole_steps=True)
+        keys = missing = 0
+        try:
+            for step in itertools.islice(share, -(-_SAMPLED_ROWS // feed.options.batch_size)):
+                stage.load(step.batch)
+                pull = Pull(stage.keys, stage.rows, training=False)
+                missing += store.exchange(None, pull).wait().missing
+                keys += len(stage.keys.values)
+        finally:
+            share.close()
+            store.close()
+        if keys and missing == keys:
+            raise InputError(
+                f"train.init_from: none of the keys in this job's first batches is in"
+                f" {self._folder}; check that the slots have the same names and values"
+            )
+        if keys:
+            log.info(
+                "%.1f%% of the keys in the first batches were found", 100 * (1 - missing / keys)
+            )
+
+
+def _real(folder: Folder) -> str:
+    return os.path.realpath(folder) if folder.is_local else str(folder)

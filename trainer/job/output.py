@@ -1,0 +1,163 @@
+"""A run's output folder: who may write there, and what becomes of an earlier run's files."""
+
+import contextlib
+import fcntl
+import json
+import logging
+import os
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from slotrain.errors import InputError, SlotrainError
+from slotrain.pserver.snapshots.folder import Folder
+from slotrain.trainer import saved
+
+log = logging.getLogger(__name__)
+
+#: It marks the folder as a run's, and holds what decides the run's model.
+IDENTITY = "run.json"
+#: Written last: with it, the run is finished.
+SUMMARY = "summary.json"
+STATUS, JOB, CURVES, REJECTED = "status.json", "job.yaml", "metrics.jsonl", "rejected.jsonl"
+MODEL, CHECKPOINTS, PUBLISHED, TENSORBOARD = "model", "checkpoints", "published", "tensorboard"
+#: Where an earlier run's files wait until the run that replaces them has finished.
+REPLACED = "replaced-run"
+
+_FILES = (SUMMARY, STATUS, JOB, CURVES, REJECTED)
+#: In these folders, the entries that a run writes. Any others are the user's.
+_OWN_ENTRIES = {
+    MODEL: "|".join(map(re.escape, saved.ENTRIES)),
+    CHECKPOINTS: r"step-\d+",
+    PUBLISHED: r"(full|delta)-\d+",
+    TENSORBOARD: r"events\.out\.tfevents\..*",
+}
+#: A live run rewrites its status each second.
+_LEASE_S = 3.0
+
+
+class Output:
+    def __init__(self, place: str) -> None:
+        self.folder = Folder(os.path.expanduser(place))
+
+    def read_json(self, name: str) -> Any:
+        """None where the file is missing."""
+        if not self.folder.has(name):
+            return None
+        try:
+            return json.loads(self.folder.read(name).tobytes())
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise InputError(f"{self.folder}/{name} is damaged: {error}; use --fresh") from None
+
+    def write_json(self, name: str, content: Any) -> None:
+        self.folder.write(name, json.dumps(content, indent=2).encode() + b"\n")
+
+    def entries(self, section: str, under: str = ".") -> list[str]:
+        """What runs wrote into one of the output's folders, in order."""
+        folder = self.folder.follow(under)
+        names = folder.follow(section).names() if folder.has(section) else []
+        return sorted(name for name in names if re.fullmatch(_OWN_ENTRIES[section], name))
+
+    def checkpoints(self) -> list[Folder]:
+        """The finished ones, newest first."""
+        folders = (
+            self.folder.follow(f"{CHECKPOINTS}/{name}") for name in self.entries(CHECKPOINTS)
+        )
+        return [folder for folder in folders if folder.has(saved.MANIFEST)][::-1]
+
+    def holds_work(self) -> bool:
+        return self.folder.has(SUMMARY) or bool(self.checkpoints())
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only run that writes here."""
+        if self.folder.is_local:
+            with self._flock():
+                self._refuse_foreign_files()
+                yield
+        else:
+            self._await_lease()
+            self._refuse_foreign_files()
+            yield
+
+    @contextlib.contextmanager
+    def _flock(self) -> Iterator[None]:
+        created = not os.path.exists(self.folder)
+        try:
+            os.makedirs(self.folder, exist_ok=True)
+            descriptor = os.open(self.folder, os.O_RDONLY)
+        except OSError as error:
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise InputError(f"output: cannot write into {self.folder}: {cause}") from None
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise self._in_use() from None
+        try:
+            yield
+        finally:
+            if created and not os.listdir(self.folder):
+                os.rmdir(self.folder)
+            os.close(descriptor)
+
+    def _await_lease(self) -> None:
+        """Object stores have no locks, so see whether anyone keeps the status up."""
+        status = self.read_json(STATUS)
+        if status and status["state"] not in ("finished", "failed", "stopped"):
+            time.sleep(_LEASE_S)
+            if self.read_json(STATUS) != status:
+                raise self._in_use()
+
+    def _in_use(self) -> SlotrainError:
+        processes = (self.read_json(STATUS) or {}).get("processes")
+        who = " (pid {pid} on {host})".format(**processes[0]) if processes else ""
+        return SlotrainError(f"another run{who} is writing into {self.folder}")
+
+    def _refuse_foreign_files(self) -> None:
+        marks = (IDENTITY, f"{REPLACED}/{IDENTITY}")
+        found = self._written(".") + [REPLACED] * self.folder.has(REPLACED)
+        if found and not any(map(self.folder.has, marks)):
+            raise InputError(
+                f"output: {self.folder} holds {found[0]}, which no run wrote and this one would"
+                " replace; choose another folder"
+            )
+
+    def _written(self, under: str) -> list[str]:
+        """The summary comes first and the identity last, so that a cut-off move reads right."""
+        folder = self.folder.follow(under)
+        paths = [f"{part}/{name}" for part in _OWN_ENTRIES for name in self.entries(part, under)]
+        return [*filter(folder.has, _FILES), *paths, *filter(folder.has, [IDENTITY])]
+
+    @contextlib.contextmanager
+    def starting_over(self, identity: Any) -> Iterator[None]:
+        """Clear the way. Should the run fail with nothing saved, the earlier one comes back."""
+        if self.holds_work():
+            self.folder.remove(REPLACED)
+            self.folder.follow(REPLACED).create()
+            self.folder.follow(REPLACED).write(IDENTITY, self.folder.read(IDENTITY).tobytes())
+            for path in self._written(".")[:-1]:
+                self.folder.move(path, f"{REPLACED}/{path}")
+        self._clear()
+        try:
+            self.folder.create()
+            self.write_json(IDENTITY, identity)
+            yield
+        except BaseException:
+            if self.folder.has(REPLACED) and self.holds_work():
+                log.warning("the earlier run's files are kept in %s/%s", self.folder, REPLACED)
+            elif self.folder.has(REPLACED):
+                self._clear()
+                for path in reversed(self._written(REPLACED)):
+                    self.folder.move(f"{REPLACED}/{path}", path)
+                self.folder.remove(REPLACED)
+            raise
+
+    def _clear(self) -> None:
+        for path in self._written("."):
+            self.folder.remove(path)
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        self.write_json(SUMMARY, summary)
+        self.folder.remove(REPLACED)

@@ -1,0 +1,145 @@
+"""A job from its file to its summary."""
+
+import contextlib
+import io
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from slotrain.errors import InputError, SlotrainError
+from slotrain.pserver.records import TableStats
+from slotrain.trainer.job.crew import Crew, LocalCrew
+from slotrain.trainer.job.curves import check_tensorboard
+from slotrain.trainer.job.feeds import Feeds
+from slotrain.trainer.job.identity import differences, without_secrets
+from slotrain.trainer.job.interrupts import Interrupts
+from slotrain.trainer.job.loading import load_job
+from slotrain.trainer.job.output import IDENTITY, JOB, STATUS, SUMMARY, Output
+from slotrain.trainer.job.setup import Setup
+from slotrain.trainer.job.spec import Job
+from slotrain.trainer.job.state import Effort, RunState
+from slotrain.trainer.job.status import Status
+from slotrain.trainer.job.training import Training
+
+log = logging.getLogger(__name__)
+
+Summary = dict[str, Any]
+
+
+def run_job(
+    job: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Iterable[str] = (),
+    *,
+    fresh: bool = False,
+) -> Summary:
+    """Do what `slotrain train` does for a job file or a dict, and return the run's summary.
+
+    A fault in the job or the data is an `InputError`, and any other a `SlotrainError`.
+    """
+    return run(load_job(job, [overrides] if isinstance(overrides, str) else overrides), fresh)
+
+
+def run(job: Job, fresh: bool, watch: Callable[[dict[str, Any]], None] = lambda _: None) -> Summary:
+    """`watch` sees the status whenever it changes."""
+    interrupts = Interrupts()
+    with interrupts.handled(), contextlib.ExitStack() as stack:
+        check_tensorboard(job)
+        setup, output = Setup(job), Output(job.output)
+        identity = setup.identity()
+        stack.enter_context(output.locked())
+        if fresh or not output.holds_work():
+            effort = Effort()
+            stack.enter_context(output.starting_over(identity))
+        else:
+            _refuse_another_job(output, identity)
+            if finished := output.read_json(SUMMARY):
+                log.info("the run in %s has finished already; --fresh starts over", output.folder)
+                return dict(finished)
+            effort = Effort.from_status(output.read_json(STATUS))
+        status = Status(output, watch)
+        stack.enter_context(status.kept_up())
+        with _crew(job) as crew, contextlib.closing(Feeds(setup, crew.readers)) as feeds:
+            status.others = crew.processes
+            job = setup.resolved(crew.cores(), effort.workers)
+            _write_job(output, job)
+            training = Training(job, setup, crew, feeds, output, status, interrupts, effort)
+            tables = _train(job, setup, crew, feeds, status, training)
+            summary = _summary(job, training.state, effort, tables)
+            output.finish(summary)
+            return summary
+
+
+@contextlib.contextmanager
+def _crew(job: Job) -> Iterator[Crew]:
+    if job.cluster is None:
+        with contextlib.closing(LocalCrew()) as crew:
+            yield crew
+        return
+    from slotrain.trainer.cluster.connection import connected
+
+    with connected(job.cluster.address):
+        from slotrain.trainer.cluster.crew import RayCrew
+
+        with contextlib.closing(RayCrew(job.cluster)) as ray_crew:
+            yield ray_crew
+
+
+def _train(
+    job: Job, setup: Setup, crew: Crew, feeds: Feeds, status: Status, training: Training
+) -> dict[str, TableStats]:
+    recipe, config = setup.recipe(job), setup.store_config(job)
+    training.effort.workers = config.workers
+    crew.launch(recipe, config)
+    feeds.train.warm_up()
+    status.update(state="loading")
+    training.effort.load_seconds = feeds.load()
+    while True:
+        try:
+            crew.connect()
+            training.run()
+            return crew.parameters.stats()
+        except SlotrainError as failure:
+            training.prepare_rollback(failure)
+
+
+def _refuse_another_job(output: Output, identity: dict[str, Any]) -> None:
+    if changes := differences(output.read_json(IDENTITY), identity):
+        raise InputError(
+            f"{output.folder} holds a run of another job:\n"
+            + "".join(f"  {change}\n" for change in changes)
+            + "Choose another output, or start over with --fresh"
+        )
+
+
+def _write_job(output: Output, job: Job) -> None:
+    yaml, text = YAML(typ="safe", pure=True), io.BytesIO()
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.default_flow_style = False
+    yaml.dump(without_secrets(job.to_json()), text)
+    output.folder.write(JOB, text.getvalue())
+
+
+def _summary(job: Job, state: RunState, effort: Effort, tables: dict[str, TableStats]) -> Summary:
+    rows = state.position.ledger.to_json()
+    missing_dense = rows.pop("missing_dense")
+    summary: Summary = {
+        "rows": rows | {"replayed": effort.replayed},
+        "steps": state.position.step,
+        "keys": sum(table.keys for table in tables.values()),
+        "restarts": effort.restarts,
+        "load_seconds": effort.load_seconds,
+        "train_seconds": effort.train_seconds,
+        "rows_per_second": rows["trained"] / effort.train_seconds if effort.train_seconds else 0.0,
+        "valid": state.best or state.valid,
+        "workers": effort.workers,
+        "missing_dense_values": missing_dense,
+    }
+    if job.train.early_stopping:
+        summary["best_step"] = state.best_step
+    if job.train.mode == "async":
+        mean = state.staleness_sum / max(state.staleness_steps, 1)
+        summary["staleness"] = {"mean": mean, "max": state.staleness_max}
+    return summary | {"tables": {name: table._asdict() for name, table in tables.items()}}

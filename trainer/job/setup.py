@@ -1,0 +1,146 @@
+"""All that follows from a job before any process starts: its chunks, its graph and its tables."""
+
+import dataclasses
+import logging
+import math
+from typing import Any
+
+from slotrain.dataset.chunks import list_chunks
+from slotrain.dataset.transforms import fit_transforms
+from slotrain.errors import InputError, suggest
+from slotrain.pserver.config import StoreConfig, TableConfig, TableSettings
+from slotrain.trainer.graph.graph import Table
+from slotrain.trainer.graph.plan import parameter_offsets
+from slotrain.trainer.graph.trace import trace
+from slotrain.trainer.job.identity import identity_of
+from slotrain.trainer.job.model_function import find_model
+from slotrain.trainer.job.origin import Origin
+from slotrain.trainer.job.spec import PROCESSES_MAX, Job
+from slotrain.trainer.metrics.metrics import Measuring
+from slotrain.trainer.saved import Description, checksum
+from slotrain.trainer.worker import Merging, Recipe
+
+log = logging.getLogger(__name__)
+
+#: With fewer rows than this, a worker's matrix products are too small to pay for the barrier.
+_AUTO_WORKER_ROWS = 256
+#: In one process nothing can be lost, so a long wait means slow data.
+_LOCAL_TIMEOUT_S = 86_400.0
+
+
+class Setup:
+    def __init__(self, job: Job) -> None:
+        self.job, data = job, job.data
+        _check_device(job)
+        self.origin = Origin(job.train.init_from, job.output) if job.train.init_from else None
+        spec = self.origin.with_fitted_transforms(data.spec) if self.origin else data.spec
+        self.train_chunks = self._chunks("train", data.train)
+        self.valid_chunks = None
+        if not isinstance(data.valid, float | None):
+            self.valid_chunks = self._chunks("valid", data.valid)
+        self.spec = fit_transforms(spec, self.train_chunks)
+        layout = self.spec.layout
+        if not layout.labels:
+            raise InputError("data.slots: no slot is of the kind `label`, so nothing can be learnt")
+        self.graph = trace(find_model(job.model.name), layout, job.model.arguments)
+        kept = data.sample_negatives * data.negative_rate
+        self.description = Description(
+            self.spec,
+            self.graph,
+            job.to_json()["model"],
+            {layout.labels[0].name: math.log(kept)} if kept < 1 else {},
+            job.eval.group_by,
+            self.origin.lineage if self.origin else [],
+        )
+        # Held-out rows are as thin as the files. Files of their own are taken to be whole traffic.
+        thinned = data.negative_rate if isinstance(data.valid, float) else 1.0
+        self.measuring = Measuring.of(
+            layout, self.graph.logits, group_by=job.eval.group_by, negative_weight=1 / thinned
+        )
+        self.first_step = self.origin.steps if self.origin else 0
+        self._tables = self._table_configs()
+
+    def identity(self) -> dict[str, Any]:
+        origin = self.origin.checksum if self.origin else None
+        return identity_of(self.job, checksum(self.graph.to_json()), origin)
+
+    def resolved(self, cores: int, workers_before: int | None) -> Job:
+        """The job with no `auto` left."""
+        train = self.job.train
+        workers = train.workers
+        if workers == "auto":
+            most = train.batch_size // _AUTO_WORKER_ROWS if train.mode == "sync" else cores
+            workers = workers_before or max(1, min(cores, most, PROCESSES_MAX))
+        chosen: dict[str, Any] = {"workers": workers, "device": "cpu"}
+        if train.mode == "async":
+            # Averaging is best for a few workers. More of them add more, and exchange more often.
+            few = workers <= 4
+            steps, scale = (12, 1 / workers) if few else (max(1, 16 // workers), workers**-0.5)
+            chosen["dense_sync_steps"] = train.dense_sync_steps or steps
+            chosen["dense_merge_scale"] = train.dense_merge_scale or scale
+        return self.job.model_copy(update={"train": train.model_copy(update=chosen)})
+
+    def recipe(self, job: Job) -> Recipe:
+        train, description = job.train, self.description
+        recipe = Recipe(
+            self.graph,
+            self.spec.layout.slots,
+            job.seed,
+            train.optimizer,
+            train.schedule,
+            logit_shifts=description.logit_shifts,
+            first_step=self.first_step,
+        )
+        if train.mode == "async" and train.dense_sync_steps and train.dense_merge_scale:
+            merging = Merging(train.dense_sync_steps, train.dense_merge_scale)
+            return dataclasses.replace(recipe, merging=merging)
+        return recipe
+
+    def store_config(self, job: Job) -> StoreConfig:
+        assert job.train.workers != "auto"
+        cluster, budget_gb = job.cluster, job.tables.server_memory_gb
+        return StoreConfig(
+            tables=self._tables,
+            seed=job.seed,
+            mode=job.train.mode,
+            workers=job.train.workers,
+            dense_size=parameter_offsets(self.graph, trained=True)[1],
+            max_staleness=job.train.max_staleness,
+            # Workers wait at the barrier while a lost reader's replacement starts and parses.
+            timeout_s=cluster.timeout_s + cluster.start_timeout_s if cluster else _LOCAL_TIMEOUT_S,
+            budget_bytes=math.ceil(budget_gb * 2**30) if budget_gb else None,
+        )
+
+    def _chunks(self, key: str, paths: str | list[str]) -> Any:
+        try:
+            return list_chunks(self.job.data.spec, paths)
+        except InputError as error:
+            raise InputError(f"data.{key}: {error}") from None
+
+    def _table_configs(self) -> tuple[TableConfig, ...]:
+        tables = self.graph.tables
+        names = dict.fromkeys([*(t.embedding for t in tables), *(t.name for t in tables)])
+        for name in self.job.tables.by_name:
+            if name not in names:
+                remedy = suggest(name, names)
+                raise InputError(f"tables.by_name: the model has no table {name}; {remedy}")
+        return tuple(
+            TableConfig(name=table.name, width=table.width, settings=self._settings_of(table))
+            for table in tables
+        )
+
+    def _settings_of(self, table: Table) -> TableSettings:
+        tables = self.job.tables
+        settings = {key: value for key, value in tables if key in TableSettings.model_fields}
+        settings["optimizer"] = self.job.train.sparse_optimizer
+        for name in table.embedding, table.name:
+            if own := tables.by_name.get(name):
+                settings |= {key: getattr(own, key) for key in own.model_fields_set}
+        return TableSettings(**settings)
+
+
+def _check_device(job: Job) -> None:
+    if job.train.device == "gpu":
+        raise InputError("train.device: this version has no GPU back end; use cpu or auto")
+    if job.train.precision == "bf16":
+        log.warning("train.precision: this version has no bf16 kernels, so it trains in fp32")
