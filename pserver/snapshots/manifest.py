@@ -24,14 +24,13 @@ class _Entry(pydantic.BaseModel):
 class SavedTable(_Entry):
     name: str
     width: int = Field(ge=1, le=4096)
-    #: None where the rows come with no optimizer state.
-    optimizer: str | None
+    optimizer: str
     state_floats: int = Field(ge=0, le=1 << 16)
     #: Of the whole table, even in a delta.
     keys: Count
-    waiting: Count = 0
+    waiting: Count
     admitted: Count
-    evicted: Count = 0
+    evicted: Count
 
 
 class SavedFile(_Entry):
