@@ -84,13 +84,14 @@ def test_actors_give_the_local_stream(tmp_path, readers, dataset, shuffle):
     remote.close()
 
 
-def test_shares_travel_to_other_processes(tmp_path, readers):
+def test_shares_travel_to_other_processes(tmp_path, readers, monkeypatch):
     import ray
 
     @ray.remote(num_cpus=0)
     def drain(shares):
         return [list(share) for share in shares]
 
+    monkeypatch.undo()  # the other process has the real sizes
     paths = write_files(tmp_path, [100, 100])
     for dataset in KINDS:
         options = {"batch_size": 16, "dataset": dataset, "shuffle": True}
