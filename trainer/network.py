@@ -9,7 +9,7 @@ import numpy as np
 
 from slotrain._native import F32
 from slotrain.dataset.slots import Layout
-from slotrain.errors import InputError, SlotrainError
+from slotrain.errors import InputError, SlotrainError, suggest
 from slotrain.trainer.cpu.program import Program, aligned_zeros
 from slotrain.trainer.cpu.staging import Stage
 from slotrain.trainer.graph.graph import Graph, Parameter
@@ -61,9 +61,12 @@ class Network:
 
     def assign(self, values: Mapping[str, F32]) -> None:
         for name, value in values.items():
+            if name not in self.parameters:
+                raise InputError(f"there is no parameter {name}; {suggest(name, self.parameters)}")
             if value.shape != self.parameters[name].shape:
                 shapes = list(self.parameters[name].shape), list(value.shape)
                 raise InputError("{} has the shape {}, not {}".format(name, *shapes))
+        for name, value in values.items():
             self.parameters[name][...] = value
 
     def stage(self) -> Stage:

@@ -46,10 +46,16 @@ class Optimizer(Settings):
 class Schedule(Settings):
     """A factor on the dense and the sparse learning rates, by step."""
 
-    warmup_steps: int = Field(default=0, ge=0, description="The rates rise linearly over these steps.")
+    warmup_steps: int = Field(
+        default=0, ge=0, description="The rates rise linearly over these steps."
+    )
     decay: Literal["none", "linear", "cosine", "exponential"] = "none"
-    decay_steps: int | None = Field(default=None, ge=1, description="The decay's length, after warm-up.")
-    final_scale: float = Field(default=0.1, ge=0, le=1, description="The factor once the decay is over.")
+    decay_steps: int | None = Field(
+        default=None, ge=1, description="The decay's length, after warm-up."
+    )
+    final_scale: float = Field(
+        default=0.1, ge=0, le=1, description="The factor once the decay is over."
+    )
 
     @model_validator(mode="after")
     def _decay_is_whole(self) -> Self:

@@ -1,0 +1,257 @@
+"""Training from Python, one step at a time, with the workers and the tables that jobs use."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+
+from slotrain._native import F32
+from slotrain.dataset.arrays import batch_of_columns
+from slotrain.dataset.batch import Batch, concatenate
+from slotrain.dataset.datasets import Dataset, slots_of
+from slotrain.dataset.loaders import DatasetLoader, Loader, Places, places_of
+from slotrain.dataset.position import Position
+from slotrain.dataset.share import Step
+from slotrain.dataset.slots import Layout, Slot, expand
+from slotrain.errors import InputError, suggest
+from slotrain.pserver.config import RowOptimizerConfig, StoreConfig, TableConfig, TableSettings
+from slotrain.pserver.embedded import EmbeddedParameters
+from slotrain.trainer.graph.plan import parameter_offsets
+from slotrain.trainer.graph.trace import trace
+from slotrain.trainer.metrics.labels import Report, scores
+from slotrain.trainer.metrics.metrics import Measuring
+from slotrain.trainer.models import built_in
+from slotrain.trainer.network import Pass
+from slotrain.trainer.optimizer import Optimizer, Schedule
+from slotrain.trainer.worker import Recipe, Worker
+
+#: A loader's step, one batch, or arrays by slot name.
+Rows: TypeAlias = Sequence[Batch] | Batch | Mapping[str, Any]
+#: A section of a job file, or just its `name`.
+Section: TypeAlias = Mapping[str, Any] | str
+_Settings = TypeVar("_Settings", bound=BaseModel)
+
+
+class Trainer:
+    """A model in this process. Each place has a thread, and together they make one sync step.
+
+    `model` is a model function or a built-in model's name, and `arguments` go to it. `slots` are
+    the slots of the batches, or a dataset or a loader that has them.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any] | str,
+        slots: Sequence[Slot] | Dataset | Loader,
+        optimizer: Section = "adam",
+        places: Places = "cpu",
+        *,
+        arguments: Mapping[str, Any] | None = None,
+        sparse_optimizer: Section = "rowwise_adagrad",
+        schedule: Mapping[str, Any] | None = None,
+        seed: int = 0,
+    ) -> None:
+        self._places = places_of(places)
+        if any(place.startswith("gpu") for place in self._places):
+            raise InputError("this slotrain computes only on the place 'cpu'")
+        if isinstance(slots, Dataset | Loader):
+            self._layout = slots.layout
+        else:
+            self._layout = Layout([s for slot in slots_of("slots", slots) for s in expand(slot)])
+        function = built_in(model) if isinstance(model, str) else model
+        self._graph = graph = trace(function, self._layout, arguments or {})
+        recipe = Recipe(
+            graph,
+            self._layout.slots,
+            seed,
+            _settings(Optimizer, "optimizer", optimizer),
+            _settings(Schedule, "schedule", schedule or {}),
+        )
+        rows = _settings(RowOptimizerConfig, "sparse_optimizer", sparse_optimizer)
+        tables = tuple(
+            TableConfig(name=table.name, width=table.width, settings=TableSettings(optimizer=rows))
+            for table in graph.tables
+        )
+        count, dense_size = len(self._places), parameter_offsets(graph, trained=True)[1]
+        config = StoreConfig(tables=tables, seed=seed, workers=count, dense_size=dense_size)
+        self._tables = EmbeddedParameters(config)
+        self._workers = [Worker(recipe, index, self._tables.connect()) for index in range(count)]
+        self._threads = futures.ThreadPoolExecutor(count, "slotrain-place")
+        self._generation = self._steps = 0
+
+    @property
+    def steps(self) -> int:
+        """How many steps it has trained."""
+        return self._steps
+
+    def step(self, rows: Rows, fetch: Sequence[str] = ()) -> dict[str, Any]:
+        """Train one step. Returns its `loss` and the fetched tensors, from before the update."""
+        batches = self._batches(rows, labelled=True)
+        names, total = self._fetchable(fetch), sum(batch.rows for batch in batches)
+        if not total:
+            raise InputError("a step needs at least one row")
+        if len(batches) != len(self._workers):
+            whole, cuts = concatenate(batches), np.linspace(0, total, len(self._workers) + 1)
+            batches = [whole.slice(*cut) for cut in itertools.pairwise(map(int, cuts))]
+        self._train(batches, total)
+        parts = [
+            (worker.training, batch.rows / total)
+            for worker, batch in zip(self._workers, batches, strict=True)
+            if batch.rows
+        ]
+        loss = sum(computed.loss() * share for computed, share in parts)
+        return {"loss": loss} | {name: self._fetch(name, parts) for name in names}
+
+    def infer(self, rows: Rows, fetch: Sequence[str] = ()) -> dict[str, Any]:
+        """The scores and the fetched tensors, with no dropout and no update. Needs no labels."""
+        names, scorer = self._fetchable(fetch), self._workers[0].scorer
+        scorer.logits(concatenate(self._batches(rows, labelled=False)))
+        return {name: self._fetch(name, [(scorer.forward, 1)]) for name in [*self._scored, *names]}
+
+    def train_from_dataset(self, dataset: Dataset) -> Report:
+        """Train one pass over every row. Returns its measures, each taken before its update."""
+        for worker in self._workers:
+            worker.take_progress()
+        for step in DatasetLoader(dataset, self._places, drop_last=False):
+            self.step(step)
+        first, *others = (worker.take_progress().metrics for worker in self._workers)
+        for metrics in others:
+            first.merge(metrics)
+        return first.report()
+
+    def infer_from_dataset(self, dataset: Dataset, group_by: str | None = None) -> Report:
+        """Measure the model on every row, and change nothing. `group_by` adds GAUC."""
+        measuring = Measuring.of(self._layout, self._graph.logits, group_by=group_by)
+        steps = DatasetLoader(dataset, self._places, drop_last=False)
+        batches = (batch for step in steps for batch in self._batches(step, labelled=True))
+        return self._workers[0].scorer.measure(batches, measuring).report()
+
+    def get_parameters(self) -> dict[str, F32]:
+        """A copy of the dense parameters, by name."""
+        return self._workers[0].dense_state().parameters
+
+    def set_parameters(self, values: Mapping[str, Any]) -> None:
+        """Replace some of the dense parameters."""
+        arrays = {name: np.asarray(value, np.float32) for name, value in values.items()}
+        for worker in self._workers:
+            worker.network.assign(arrays)
+
+    def _train(self, batches: Sequence[Batch], total: int) -> None:
+        def train(worker: Worker, batch: Batch, first_row: int) -> None:
+            try:
+                step = Step(self._steps, batch, total, first_row, Position())
+                worker.train([step], self._generation)
+            except Exception as error:
+                self._tables.abort(str(error))
+                raise
+
+        starts = itertools.accumulate((batch.rows for batch in batches), initial=0)
+        first, *others = zip(self._workers, batches, starts, strict=False)
+        running: list[futures.Future[None]] = []
+        try:
+            running.extend(self._threads.submit(train, *part) for part in others)
+            train(*first)
+            for future in running:
+                future.result()
+            self._steps += 1
+        except BaseException:
+            # A notebook goes on after an error or an interrupt, so the places must agree again.
+            self._tables.abort("the step was interrupted")
+            futures.wait(running)
+            self._generation += 1
+            self._tables.start_at(self._generation, self._steps)
+            for worker in self._workers[1:]:
+                worker.restore(self._workers[0].dense_state())
+            raise
+
+    @property
+    def _scored(self) -> dict[str, Slot]:
+        """The labels, by the names that `slotrain predict` gives their scores."""
+        labels = [slot for slot in self._layout.labels if slot.name in self._graph.logits]
+        return {f"score_{slot.name}" if labels[1:] else "score": slot for slot in labels}
+
+    def _fetchable(self, fetch: Sequence[str]) -> list[str]:
+        names, known = [fetch] if isinstance(fetch, str) else fetch, [*self._graph.names]
+        for name in names:
+            if name not in (*known, *self._scored, "loss"):
+                remedy = suggest(str(name), [*known, *self._scored])
+                raise InputError(f"no tensor is named {name} by .named(); {remedy}")
+        return [name for name in names if name != "loss" or name in known]
+
+    def _fetch(self, name: str, parts: Sequence[tuple[Pass, float]]) -> NDArray[Any]:
+        """The places' rows in order, or the mean by rows of a tensor that has none."""
+        if name not in self._graph.names:
+            label = self._scored[name]
+            values = scores(label, np.concatenate([one.logits()[label.name] for one, _ in parts]))
+            return values if label.classes else values[:, 0]
+        node = self._graph.names[name]
+        if self._graph.nodes[node].per_row:
+            return np.concatenate([computed.value(node) for computed, _ in parts])
+        return np.asarray(sum(computed.value(node) * share for computed, share in parts))
+
+    def _batches(self, rows: Rows, labelled: bool) -> list[Batch]:
+        if isinstance(rows, Mapping):
+            needed = [
+                s for s in self._layout.slots if s.kind in ("sparse", "dense") or s.name in rows
+            ]
+            rows = batch_of_columns(Layout([s for s in needed if s.kind != "skip"]), rows)
+        batches = [rows] if isinstance(rows, Batch) else rows
+        if not isinstance(batches, Sequence) or {type(batch) for batch in batches} != {Batch}:
+            raise InputError("give a loader's step, a batch, or a dict of arrays by slot name")
+        return [_checked(batch, self._layout, labelled) for batch in batches]
+
+
+def _settings(kind: type[_Settings], argument: str, given: Section) -> _Settings:
+    try:
+        return kind.model_validate({"name": given} if isinstance(given, str) else given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "extra_forbidden":
+            cause = f"there is no such setting; {suggest(str(fault['loc'][0]), kind.model_fields)}"
+        raise InputError(f"{'.'.join(map(str, [argument, *fault['loc']]))}: {cause}") from None
+
+
+def _checked(batch: Batch, layout: Layout, labelled: bool) -> Batch:
+    """Kernels trust a batch's shape, and loaders deliver labels as they were written."""
+    if batch.layout is not layout:
+        for given, wanted in zip(_columns(batch.layout), _columns(layout), strict=True):
+            if given != wanted and (labelled or wanted[0] in ("sparse", "dense")):
+                kind, found, expected = (
+                    wanted[0],
+                    *(", ".join(c[1]) or "none" for c in (given, wanted)),
+                )
+                raise InputError(
+                    f"the model's {kind} slots are {expected}, but the batch has {found}"
+                )
+    if not labelled and _columns(batch.layout) != _columns(layout):
+        unknown = np.full((batch.rows, len(layout.labels)), np.nan, np.float32)
+        weights = np.ones(batch.rows, np.float32) if layout.weight else None
+        return dataclasses.replace(batch, layout=layout, labels=unknown, weights=weights)
+    for slot, labels in zip(layout.labels if labelled else (), batch.labels.T, strict=False):
+        if slot.continuous:
+            good, rule = np.isfinite(labels), "finite"
+        elif slot.classes:
+            good = (labels >= 0) & (labels < slot.classes) & (labels == labels.round())
+            rule = f"a whole number from 0 to {slot.classes - 1}"
+        else:
+            good, rule = (labels >= 0) & (labels <= 1), "from 0 to 1, unless it has `classes`"
+        if not good.all():
+            raise InputError(f"the label {slot.name} is {labels[~good][0]:g}; it must be {rule}")
+    if labelled and batch.weights is not None and not (batch.weights >= 0).all():
+        raise InputError(f"a row's weight is {batch.weights.min():g}; it must be at least 0")
+    return batch
+
+
+def _columns(layout: Layout) -> list[tuple[str, list[str]]]:
+    return [
+        ("sparse", [slot.name for slot in layout.sparse]),
+        ("dense", [f"{slot.name}[{slot.width}]" for slot in layout.dense]),
+        ("label", [slot.name for slot in layout.labels]),
+        ("weight", [layout.weight.name] if layout.weight else []),
+    ]
