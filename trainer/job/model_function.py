@@ -1,8 +1,6 @@
 """The function that `model.name` stands for, and the arguments that it takes."""
 
-import importlib
 import inspect
-import pkgutil
 import runpy
 import sys
 from collections.abc import Callable
@@ -12,8 +10,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from slotrain.errors import InputError, suggest
-from slotrain.trainer import models
 from slotrain.trainer.graph.trace import explain
+from slotrain.trainer.models import built_in
 
 
 def find_model(name: str) -> Callable[..., Any]:
@@ -22,11 +20,7 @@ def find_model(name: str) -> Callable[..., Any]:
         return _from_file(Path(path).expanduser(), function)
     if name.endswith(".py"):
         raise InputError(f"name the function too, as in {name}:net")
-    built_in = [module.name for module in pkgutil.iter_modules(models.__path__)]
-    if name not in built_in:
-        raise InputError(f"there is no built-in model {name}; {suggest(name.lower(), built_in)}")
-    found: Callable[..., Any] = getattr(importlib.import_module(f"{models.__name__}.{name}"), name)
-    return found
+    return built_in(name)
 
 
 def _from_file(path: Path, function: str) -> Callable[..., Any]:

@@ -12,6 +12,6 @@ NAMES = tuple(module.name for module in pkgutil.iter_modules(__path__) if module
 
 def built_in(name: str) -> Callable[..., Any]:
     if name not in NAMES:
-        raise InputError(f"there is no built-in model {name}; {suggest(name, NAMES)}")
+        raise InputError(f"there is no built-in model {name}; {suggest(name.lower(), NAMES)}")
     model: Callable[..., Any] = getattr(importlib.import_module(f"{__name__}.{name}"), name)
     return model
