@@ -20,17 +20,22 @@ _EXIT_WAIT_S = 5
 
 
 @contextlib.contextmanager
-def connected(address: str | None = None) -> Iterator[None]:
+def connected(address: str | None = None) -> Iterator[bool]:
     """Be connected to Ray within the block. A connection that the caller made is left alone.
 
-    Enter this before anything imports Ray, which reads some settings as it is imported.
+    Gives whether it started a private Ray. Enter this before anything imports Ray, which reads
+    some settings as it is imported.
     """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        yield
+        yield False
         return
     address = address or os.environ.get("RAY_ADDRESS")
-    with _joined(address) if address else _private():
-        yield
+    with (
+        _joined(address) if address else _private(),
+        # Ray would print each retry on standard output. The driver's log tells of real failures.
+        mock.patch("ray._private.worker._worker_logs_enabled", False, create=True),
+    ):
+        yield not address
 
 
 @contextlib.contextmanager

@@ -25,8 +25,6 @@ log = logging.getLogger(__name__)
 #: Calls never wait for one another, so more callers than this only queue.
 _CALLS_AT_ONCE = 64
 _PING_INTERVAL_S = 0.5
-#: Added to the deadline while a process starts, which may include installing its environment.
-_START_S = 300
 
 #: The chunks that a reader holds in memory, each with what its first parse found.
 Held = Sequence[tuple[Span, Tally]]
@@ -136,19 +134,25 @@ class _RayTeam:
 class RayReaders:
     """Reader processes, which serve any number of feeds."""
 
-    def __init__(self, count: int, restarts_max: int, silence_s: float) -> None:
+    def __init__(
+        self,
+        count: int,
+        restarts_max: int,
+        silence_s: float,
+        start_s: float,
+        options: Mapping[str, Any],
+    ) -> None:
         host: Any = ray.remote(concurrency_groups={"ping": 1})(_ReaderHost)
         self._actors = [
             host.options(
-                num_cpus=0,
-                scheduling_strategy="SPREAD",
+                **{"num_cpus": 0, "scheduling_strategy": "SPREAD", **options},
                 max_concurrency=_CALLS_AT_ONCE,
                 max_restarts=restarts_max,
                 max_task_retries=-1,
             ).remote()
             for _ in range(count)
         ]
-        self._silence_s = silence_s
+        self._silence_s, self._start_s = silence_s, start_s
         self._processes: dict[int, dict[str, Any]] = {}
         self._restarts = [0] * count
         self._started = [threading.Event() for _ in range(count)]
@@ -168,14 +172,14 @@ class RayReaders:
         """The processes that were replaced so far."""
         return sum(self._restarts)
 
-    def processes(self) -> list[dict[str, Any]]:
+    def processes(self, wait: bool = True) -> list[dict[str, Any]]:
         """Each reader's role, host and pid. Only the first call waits, for them to start."""
-        for started in self._started:
+        for started in self._started if wait else ():
             started.wait()
         return [process for _, process in sorted(self._processes.copy().items())]
 
     def _watch(self, index: int) -> None:
-        actor, deadline_s = self._actors[index], self._silence_s + _START_S
+        actor, deadline_s = self._actors[index], self._silence_s + self._start_s
         with contextlib.suppress(RayError):
             while not self._closed.is_set():
                 before = self._processes.get(index)
@@ -185,7 +189,7 @@ class RayReaders:
                     log.warning("reader %d was silent for %g s, so it is ended", index, deadline_s)
                     # With no earlier process, or after such an ending, it is failing to start.
                     ray.kill(actor, no_restart=deadline_s > self._silence_s)
-                    deadline_s = self._silence_s + _START_S
+                    deadline_s = self._silence_s + self._start_s
                     continue
                 self._processes[index], deadline_s = now, self._silence_s
                 if before and now != before:
@@ -206,9 +210,16 @@ class RayReaders:
             watcher.join()
 
 
-def start_readers(count: int, restarts_max: int = 10, silence_s: float = 60) -> RayReaders:
+def start_readers(
+    count: int,
+    restarts_max: int = 10,
+    silence_s: float = 60,
+    start_s: float = 300,
+    options: Mapping[str, Any] = {},
+) -> RayReaders:
     """Start reader actors on the connected Ray, without waiting for them.
 
-    Each is replaced `restarts_max` times at most, when it dies or is silent for `silence_s`.
+    Each is replaced `restarts_max` times at most, when it dies or is silent for `silence_s`. While
+    one starts, `start_s` is added to that. `options` are Ray's, such as the resources to reserve.
     """
-    return RayReaders(count, restarts_max, silence_s)
+    return RayReaders(count, restarts_max, silence_s, start_s, options)

@@ -80,10 +80,10 @@ def _crew(job: Job) -> Iterator[Crew]:
         return
     from slotrain.trainer.cluster.connection import connected
 
-    with connected(job.cluster.address):
+    with connected(job.cluster.address) as private:
         from slotrain.trainer.cluster.crew import RayCrew
 
-        with contextlib.closing(RayCrew(job.cluster)) as ray_crew:
+        with contextlib.closing(RayCrew(job.cluster, private)) as ray_crew:
             yield ray_crew
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import ConfigDict, Field, create_model, field_validator, model_validator
 
 from slotrain.dataset.spec import DataSpec
-from slotrain.pserver.config import RowOptimizerConfig, TableSettings
+from slotrain.pserver.config import RowOptimizerConfig, TableSettings, Tls
 from slotrain.trainer.optimizer import Optimizer, Schedule
 from slotrain.trainer.settings import Settings
 
@@ -149,6 +149,7 @@ class Cluster(Settings):
         None, description="A Ray cluster. Without it or RAY_ADDRESS, a private one starts."
     )
     resources: Resources = Resources()
+    tls: Tls | None = Field(None, description="Encrypts the servers' traffic.")
     max_restarts: int = Field(10, ge=0, description="How many lost processes are replaced.")
     timeout_s: float = Field(
         60.0, ge=1, le=1e6, description="A process that is silent for this long counts as dead."

@@ -70,7 +70,7 @@ class Training:
         self._steps_per_s = 0.0
 
     def run(self) -> None:
-        """Train from the newest checkpoint to the end, through any rollbacks, and save the model."""
+        """Train from the newest checkpoint to the end, and save the model."""
         try:
             with self._interrupts.deferred():
                 self._restore()

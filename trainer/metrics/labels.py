@@ -72,8 +72,9 @@ class LabelMetrics:
             self._sums[:3] += np.stack([np.ones(len(labels)), losses, hits]) @ weights
 
     def merge(self, other: Self) -> None:
-        self._sums += other._sums
-        self._histogram += other._histogram
+        # Not in place: arrays that have crossed Ray are read-only.
+        self._sums = self._sums + other._sums
+        self._histogram = self._histogram + other._histogram
 
     def report(self) -> Report:
         weight, loss, predicted, actual = self._sums

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: install demo test test-long lint
+
+install: .venv/dev-installed
+
+demo: .venv/installed
+	$(BIN)/slotrain synth runs/clicks-demo
+	$(BIN)/slotrain train configs/local.yaml --fresh
+	$(BIN)/slotrain eval runs/local/model runs/clicks-demo/valid
+	$(BIN)/slotrain predict runs/local/model runs/clicks-demo/valid -o runs/scores.csv
+
+test: install
+	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+test-long: install
+	$(BIN)/pytest -q -m long
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("slotrain needs Python 3.11 or later: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e .
+	touch $@
+
+.venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e '.[dev]'
+	touch $@ .venv/installed
