@@ -7,7 +7,9 @@ import typer
 from slotrain.errors import InputError, SlotrainError
 from slotrain.trainer.cli import terminal
 from slotrain.trainer.cli.evaluate import evaluate
+from slotrain.trainer.cli.import_paddle import import_paddle
 from slotrain.trainer.cli.predict import predict
+from slotrain.trainer.cli.pserver import pserver
 from slotrain.trainer.cli.synth import synth
 from slotrain.trainer.cli.train import train
 
@@ -22,6 +24,8 @@ app.command()(train)
 app.command("eval")(evaluate)
 app.command()(predict)
 app.command()(synth)
+app.command()(import_paddle)
+app.command()(pserver)
 
 
 def main() -> None:
