@@ -1,0 +1,1 @@
+"""Looking at files that no job describes yet."""

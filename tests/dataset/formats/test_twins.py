@@ -1,0 +1,136 @@
+"""Each parser against its plain twin, on random valid and damaged text."""
+
+import os
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from slotrain.dataset import lines
+from slotrain.dataset.formats import FORMATS
+from slotrain.dataset.formats.convert import key_of_text
+from tests.support.parsing import CUTTERS, category_key, read, read_plainly, spec_of
+
+EDGES = [0, 1, 10**8, 10**16 - 1, 2**63 - 1, 2**63, 2**64 - 1, -1, -(2**63)]
+DAMAGE = [*' \t,:|."-+e0159x', "\n", "é", "nan", "inf", "NA", "1e99", "9" * 20, str(2**64), "  "]
+
+
+def random_key(rng):
+    return str(rng.choice([rng.choice(EDGES), rng.getrandbits(rng.randint(1, 64))]))
+
+
+def random_category(rng):
+    word = "".join(rng.choices("0123456789abcdefé.-", k=rng.choice([1, 3, 8, 8, 13, 33, 70])))
+    return rng.choice([word, word, random_key(rng), random_key(rng) + ".00", f" {word} "])
+
+
+def random_number(rng):
+    value = rng.uniform(-1, 1) * 10 ** rng.randint(-3, 9)
+    short = f"{abs(value):.{rng.randint(0, 7)}f}"
+    return rng.choice([short, short[:8], short.lstrip("0") or "0", repr(value), f"{value:.3E}"])
+
+
+def random_line(rng, name):
+    cells = name in ("criteo", "csv")
+    keys = random_category if cells else random_key
+    fewest = name == "paddle_ctr_csv"
+    fields = {
+        "id": [f"r{rng.getrandbits(20)}"],
+        "label": [rng.choice(["0", "1", "1.0", "0.25"])],
+        "a": [keys(rng) for _ in range(rng.randint(fewest, 1))],
+        "x": [random_number(rng) for _ in range(rng.choice([3, 3, 3 * fewest]))],
+        "unused": [keys(rng) for _ in range(rng.randint(fewest, 2))],
+        "y": [random_number(rng)],
+        "b": [keys(rng) for _ in range(rng.randint(fewest, 6))],
+    }
+    if name == "multislot":
+        gap = rng.choice([" ", " ", "\t", "  "])
+        return gap.join(gap.join([str(len(values)), *values]) for values in fields.values())
+    if name == "criteo":
+        return "\t".join(map("|".join, fields.values()))
+    if name == "csv":
+        return ",".join(rng.choice(["{}", '"{}"']).format("|".join(v)) for v in fields.values())
+    if name == "paddle_ctr_csv":
+        return " ".join(map(",".join, fields.values()))
+    start = []
+    if name == "paddle_ctr_svm":
+        start = [*fields.pop("id"), "word", rng.choice(["-1", "3", *fields.pop("label")])]
+    fields["undeclared"] = ["7"]
+    order = [slot for slot, values in fields.items() for _ in values]
+    rng.shuffle(order)
+    form = "{0}:{1}" if name == "slot_value" else "{1}:{0}"
+    return " ".join(start + [form.format(slot, fields[slot].pop(0)) for slot in order])
+
+
+def damaged(rng, line):
+    at = rng.randint(0, len(line))
+    return rng.choice(
+        [line[:at], line[:at] + line[at + 1 :], line[:at] + rng.choice(DAMAGE) + line[at:], " "]
+    )
+
+
+def test_every_text_format_has_a_twin():
+    assert {*CUTTERS, "parquet"} == set(FORMATS)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", CUTTERS)
+def test_parser_equals_twin(name, seed, tmp_path, monkeypatch):
+    rng = random.Random(f"{name}{seed}")
+    separator = "|" if name in ("criteo", "csv") else None
+    slots = [
+        {"name": "id", "kind": "id"},
+        {"name": "label", "kind": "label"},
+        {"name": "a", "kind": "sparse"},
+        {"name": "x", "kind": "dense", "shape": 3, "separator": separator},
+        {"name": "unused", "kind": "skip"},
+        {"name": "y", "kind": "dense"},
+        {"name": "b", "kind": "sparse", "separator": separator},
+    ]
+    settings = {"header": False, "delimiter": ","} if name == "csv" else {}
+    spec = spec_of(slots, format=name, padding_key=[None, 0][seed % 2], **settings)
+    written = [random_line(rng, name) for _ in range(400)]
+    written = [damaged(rng, line) if rng.random() < 0.4 else line for line in written]
+    text = ["\n", "\r\n"][seed // 2 % 2].join(written) + rng.choice(["", "\n"])
+    path = tmp_path / "part"
+    path.write_bytes(text.encode())
+    rows, rejected = read_plainly(spec, text)
+    assert len(rows) > 200 and len(rejected) > 20
+    for chunk_bytes, block_bytes in (
+        (1 << 20, 1 << 20),
+        (1 << 20, 777),
+        (rng.randint(50, 999), 4096),
+    ):
+        monkeypatch.setattr(lines, "BLOCK_BYTES", block_bytes)
+        found = read(spec, path, chunk_bytes=chunk_bytes)
+        assert [(row, bad.line_number) for row, bad in found.rejected] == rejected
+        assert found.rows == rows
+
+
+def test_key_rule():
+    rng = random.Random(1)
+    texts = ["", "0", "-0", "00", "007", "+7", "7.", "7.0", "7.10", "0.0", "-0.0", ".0", "-", "1e5"]
+    texts += [str(edge + step) for edge in (2**64, -(2**63)) for step in (-1, 0, 1)]
+    texts += ["x" * length for length in range(100)]
+    texts += [random_category(rng).strip() for _ in range(3000)]
+    assert [key_of_text(text) for text in texts] == [category_key(text) for text in texts]
+
+
+def test_numbers_round_as_python_does(tmp_path):
+    rng = random.Random(2)
+    texts = [random_number(rng) for _ in range(20_000)]
+    texts += ["0." + "0" * 30 + "12", "1" + "0" * 30, "1e-400", "0e999", "1e-99999999999999999999"]
+    (tmp_path / "part").write_text("".join(f"1 {text}\n" for text in texts))
+    found = read(spec_of("x:dense"), tmp_path / "part").column("x")
+    assert np.array_equal(np.ravel(found), np.array(list(map(float, texts)), np.float32))
+
+
+@pytest.mark.skipif("NUMBA_BOUNDSCHECK" in os.environ, reason="they are on already")
+def test_all_of_these_with_bounds_checks(tmp_path):
+    # The cache does not know about the switch, so this run needs one of its own.
+    checked = {**os.environ, "NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    result = subprocess.run(command, env=checked, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
