@@ -164,11 +164,12 @@ class CompiledFormat(TextFormat):
         slot = self.fields[field] if field >= 0 else None
         return explain(cells.text, cells.faults[line], slot, self.encoding)
 
-    def parse(self, lines: Lines) -> Iterator[Parsed]:
+    def parse(self, lines: Lines) -> Iterable[Parsed]:
+        # Not a generator: a queue keeps many chunks open, and each would keep its cells.
         cells = self.cut(lines)
         bad = np.flatnonzero(cells.faults[:, 0]).tolist()
         rejections = {line: self.reject(cells, lines, line) for line in bad}
-        yield self.parsed(lines, self.converter(cells, rejections))
+        return [self.parsed(lines, self.converter(cells, rejections))]
 
     def warm_up(self) -> None:
         nothing = lines_of(b"").filled()
