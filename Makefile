@@ -23,6 +23,8 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	stubs=$$(mktemp -d) && PYTHON=$(BIN)/python sh proto/generate.sh $$stubs && \
+	    for stub in $$stubs/*; do cmp $$stub proto/$${stub##*/} || exit; done && rm -r $$stubs
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("slotrain needs Python 3.11 or later: make PYTHON=...")'

@@ -24,3 +24,25 @@ def ray_cluster():
 
     with connected():
         yield
+
+
+@pytest.fixture(scope="session")
+def clicks(tmp_path_factory):
+    """A job file for 6,000 synthetic rows, which lie beside it in train/ and valid/."""
+    from slotrain.trainer.synthetic import write_clicks
+
+    folder = tmp_path_factory.mktemp("clicks")
+    write_clicks(folder, rows=6000, files=3, seed=0)
+    return folder / "job.yaml"
+
+
+@pytest.fixture
+def train(clicks, tmp_path):
+    """Runs that job with overrides, into a folder of the test's own."""
+    from slotrain import run_job
+
+    def run(*overrides, into="run", fresh=False):
+        settings = [f"output={tmp_path / into}", "train.batch_size=128", *overrides]
+        return run_job(clicks, settings, fresh=fresh)
+
+    return run

@@ -159,7 +159,7 @@ class RayCrew(Crew):
         if count > self._cluster.max_restarts:
             raise SlotrainError(
                 f"{cause}. That is more failures than cluster.max_restarts"
-                f" ({self._cluster.max_restarts}); the same command goes on from the last checkpoint"
+                f" ({self._cluster.max_restarts}); the same command goes on from any checkpoint"
             )
 
     def _await_start(self) -> None:
