@@ -20,6 +20,7 @@ from slotrain.dataset.parsed import BadLine, Parsed
 from slotrain.dataset.pieces import Piece, PieceCache, PieceId, Span, Tally, cut
 from slotrain.dataset.position import Position
 from slotrain.dataset.shuffle import key_of, permuted, uniforms
+from slotrain.dataset.slabs import Slabs, return_free_memory
 from slotrain.dataset.slots import Layout, Slot
 from slotrain.dataset.spec import DataSpec, Purpose
 from slotrain.dataset.threads import cores, parallel_map, spawn
@@ -97,6 +98,7 @@ class Reader:
             self._closed, self._store = True, None
             while self._passes:
                 self._passes.popitem()[1].close()
+        return_free_memory()
 
     def _read(self, span: Span) -> Iterator[Parsed]:
         found, bad_lines = self._findings, 0
@@ -118,6 +120,7 @@ class Reader:
         """
         tallies = [Tally() for _ in spans]
         batches: list[list[Batch]] = [[] for _ in spans]
+        slabs = Slabs()
         bad_lines, first_bad, first_fault = 0, len(spans), len(spans)
 
         def is_needless(index: int) -> bool:
@@ -134,7 +137,7 @@ class Reader:
                     tallies[index].add_rows(batch, sampled_out)
                     tallies[index].add_faults(part.rejected, part.missing_dense)
                     if keep:
-                        batches[index].append(batch)
+                        batches[index].append(slabs.keep(batch))
                     if part.rejected:
                         with self._lock:
                             first_bad = min(first_bad, index)
@@ -149,6 +152,7 @@ class Reader:
         parallel_map(parse, range(len(spans)), self._threads)
         if keep:
             self._store = RowStore(self._layout, [batch for span in batches for batch in span])
+        return_free_memory()
         return tallies
 
     def sample(self, span: Span, rows_max: int) -> Tally:

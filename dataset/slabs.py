@@ -1,0 +1,54 @@
+"""Room for rows that stay in memory."""
+
+import ctypes
+import dataclasses
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrain.dataset.batch import Batch
+
+#: Above the size that malloc ever serves from its heap, so a freed slab goes back to the system.
+_SLAB_BYTES = 64 << 20
+_ALIGNMENT_BYTES = 64
+
+
+class Slabs:
+    """Packs batches into a few large arrays, each of which is freed with its last batch.
+
+    Left among a parser's short-lived buffers, they would pin the holes between them, and a
+    shuffle would not have huge pages to read from.
+    """
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+        self._lock = threading.Lock()
+
+    def keep(self, batch: Batch) -> Batch:
+        """A packed copy."""
+        return dataclasses.replace(
+            batch,
+            keys=self._copy(batch.keys),
+            offsets=None if batch.offsets is None else self._copy(batch.offsets),
+            dense=self._copy(batch.dense),
+            labels=self._copy(batch.labels),
+            weights=None if batch.weights is None else self._copy(batch.weights),
+        )
+
+    def _copy(self, array: NDArray[Any]) -> NDArray[Any]:
+        size_bytes = -(-array.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        with self._lock:
+            if size_bytes > len(self._free):
+                self._free = np.empty(max(size_bytes, _SLAB_BYTES), np.uint8)
+            room, self._free = self._free[: array.nbytes], self._free[size_bytes:]
+        packed = room.view(array.dtype).reshape(array.shape)
+        packed[...] = array
+        return packed
+
+
+def return_free_memory() -> None:
+    """glibc keeps what each parsing thread has freed, tens of megabytes apiece, until asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
