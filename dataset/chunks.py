@@ -1,7 +1,7 @@
 """Files to numbered chunks, and a chunk to rows."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 
 from slotrain.dataset.formats import format_class
 from slotrain.dataset.parsed import Parsed
@@ -27,9 +27,11 @@ def list_chunks(
     return chunks
 
 
-def read_chunk(spec: DataSpec, chunk: Chunk, purpose: Purpose = "train") -> Iterator[Parsed]:
+def read_chunk(
+    spec: DataSpec, chunk: Chunk, purpose: Purpose = "train"
+) -> Generator[Parsed, None, None]:
     """A chunk's rows in order, a few megabytes at a time. Closing it closes the file."""
-    return format_class(spec.format)(spec, chunk, purpose).read()
+    yield from format_class(spec.format)(spec, chunk, purpose).read()
 
 
 def warm_up(spec: DataSpec) -> None:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from slotrain._native import I64
 from slotrain.dataset.batch import Batch
 
 
@@ -32,10 +35,14 @@ class Parsed:
 
     batch: Batch
     rejected: list[BadLine] = field(default_factory=list)
-    #: Dense values that were missing or NaN, and became 0.
-    missing_dense: int = 0
+    #: For each column of `batch.dense`, the values that were missing or NaN, and became 0.
+    missing: I64 = field(default_factory=lambda: np.zeros(0, np.int64))
     #: Things to tell the user once. Other pieces may repeat them.
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def missing_dense(self) -> int:
+        return int(self.missing.sum())
 
 
 def brief(text: str, length: int = 40) -> str:

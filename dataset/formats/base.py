@@ -145,7 +145,7 @@ class TextFormat(Format):
             )
             for order, (line, rejection) in enumerate(converted.rejections.items())
         ]
-        return Parsed(converted.batch, rejected, converted.missing_dense, self.take_notes())
+        return Parsed(converted.batch, rejected, converted.missing, self.take_notes())
 
 
 class CompiledFormat(TextFormat):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slotrain._native import F32, I32, U8, U64
+from slotrain._native import F32, I32, I64, U8, U64
 from slotrain.dataset.batch import Batch, Column, Ragged, take_column
 from slotrain.dataset.formats.cells import Cells, Encoding
 from slotrain.dataset.formats.faults import Rejection, explain, refuse_numbers
@@ -47,7 +47,7 @@ class Converted(NamedTuple):
     batch: Batch
     #: By row of the cells, in rising order.
     rejections: dict[int, Rejection]
-    missing_dense: int
+    missing: I64
 
 
 def key_of_text(text: str) -> int:
@@ -212,12 +212,10 @@ class Converter:
         )
         if rejections:
             batch = batch.take(np.delete(np.arange(batch.rows), list(rejections)))
-        missing_dense = self._transform(batch.dense)
-        return Converted(
-            _without_idle_offsets(batch), dict(sorted(rejections.items())), missing_dense
-        )
+        missing = self._transform(batch.dense)
+        return Converted(_without_idle_offsets(batch), dict(sorted(rejections.items())), missing)
 
-    def _transform(self, dense: F32) -> int:
+    def _transform(self, dense: F32) -> I64:
         missing = np.isnan(dense)
         if self._logged.any():
             # In 64 bits, the result does not depend on the processor's vector code.
@@ -225,10 +223,11 @@ class Converter:
         if self._scaled:
             with np.errstate(over="ignore"):
                 dense[:] = (dense - self._mean) / self._std
-        count = int(np.count_nonzero(missing)) if self._checks else 0
-        if count:
-            np.putmask(dense, missing, 0)
-        return count
+        if not self._checks or not missing.any():
+            return np.zeros(dense.shape[1], np.int64)
+        np.putmask(dense, missing, 0)
+        counts: I64 = missing.sum(axis=0)
+        return counts
 
 
 def _without_idle_offsets(batch: Batch) -> Batch:

@@ -137,9 +137,9 @@ class Parquet(Format):
             _column(batch.column(column_name(slot)), slot, sources[slot.name].encoding)
             for slot in self.wanted
         ]
-        rows, rejections, missing_dense = converter(cells_of(columns, batch.num_rows), {})
+        rows, rejections, missing = converter(cells_of(columns, batch.num_rows), {})
         rejected = [
             BadLine(row - order, self.chunk.path, rows_before + row + 1, *rejection, "", "row")
             for order, (row, rejection) in enumerate(rejections.items())
         ]
-        return Parsed(rows, rejected, missing_dense, self.take_notes())
+        return Parsed(rows, rejected, missing, self.take_notes())

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotrain._native import F64
+from slotrain.dataset.formats.faults import counted
 from slotrain.dataset.parsed import brief
 from slotrain.dataset.survey.tables import MISSING, NUMBER, Cell, Table
 from slotrain.errors import InputError, suggest
@@ -19,8 +20,9 @@ _LABEL_NAMES = (
 _GRADED_LABEL_NAMES = ("label", "rating")
 _YES = ("true", "yes", "y", "t", "click", "clicked", "positive")
 _QUANTITY_NAME = re.compile(
-    r"^i\d+$|(^|[\W_])(count|cnt|num|amount|price|cost|total|duration|seconds|days|weeks|hours)($|[\W_])"
+    r"(^|[\W_])(count|cnt|num|amount|price|cost|total|duration|seconds|days|weeks|hours)($|[\W_])"
 )
+_CRITEO_COUNT = re.compile(r"i\d+")
 _CODE_NAME = re.compile(r"(^|[\W_])(id|code|zip|key|hash)s?($|[\W_])|[a-z]id$|^c\d+$")
 _TIME_NAME = re.compile(r"time|date|(^|[\W_])(ts|at)($|[\W_])")
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d[-+:.\dZ]*)?")
@@ -207,9 +209,7 @@ def _features(column: Column, clicks: F64) -> list[Guess]:
             return [Guess(column.slot("skip"), "lists of floats of varying length")]
         return [_dense(column)]
     if column.is_near_unique or (not takes_text and column.widths == {1}):
-        return [
-            Guess(column.slot("id"), "an identifier: not trained on, but copied to predictions")
-        ]
+        return [Guess(column.slot("id"), "an identifier, so only copied to predictions")]
     if not takes_text:
         return [Guess(column.slot("skip"), "words, but keys in this format are integers")]
     numeric = [value for value in column.known if "." in value and NUMBER.fullmatch(value)]
@@ -223,7 +223,7 @@ def _features(column: Column, clicks: F64) -> list[Guess]:
 
 def _sparse(column: Column) -> Guess:
     lists = ", in lists" if max(column.widths) > 1 else ""
-    return Guess(column.slot("sparse"), f"{len(column.counts):,} distinct values{lists}")
+    return Guess(column.slot("sparse"), counted(len(column.counts), "distinct value") + lists)
 
 
 def _dense(column: Column) -> Guess:
@@ -243,6 +243,8 @@ def _integers(column: Column, clicks: F64) -> list[Guess]:
     if column.widths != {1}:
         return [_sparse(column)]
     is_code = bool(_CODE_NAME.search(column.plain_name))
+    if _CRITEO_COUNT.fullmatch(column.plain_name):
+        return [Guess(column.slot("dense", transform="log1p"), "a count")]
     is_varied = len(column.distinct_numbers) > _FEW_VALUES
     if not is_code and is_varied and _QUANTITY_NAME.search(column.plain_name):
         return [_dense(column)]
@@ -250,7 +252,7 @@ def _integers(column: Column, clicks: F64) -> list[Guess]:
     is_counter = np.mean(steps > 0) > 0.99
     is_ordered = is_varied and not is_code and not is_counter and _follows(column.numbers, clicks)
     if column.is_near_unique:
-        reason = "nearly unique: not trained on, but copied to predictions"
+        reason = "nearly unique, so only copied to predictions"
         return [_dense(column) if is_ordered else Guess(column.slot("id"), reason)]
     if not is_ordered:
         return [_sparse(column)]

@@ -107,7 +107,7 @@ def _text(file: File, file_count: int) -> Table | None:
         raise InputError(
             f"{file.path} has none of the known formats; its first line is {brief(lines[0], 120)}"
         )
-    table.row_count = line_count * len(table.rows) // len(lines)
+    table.row_count = line_count - len(lines) + len(table.rows)
     return table
 
 

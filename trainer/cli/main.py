@@ -6,8 +6,10 @@ import typer
 
 from slotrain.errors import InputError, SlotrainError
 from slotrain.trainer.cli import terminal
+from slotrain.trainer.cli.check import check
 from slotrain.trainer.cli.evaluate import evaluate
 from slotrain.trainer.cli.import_paddle import import_paddle
+from slotrain.trainer.cli.init import init
 from slotrain.trainer.cli.predict import predict
 from slotrain.trainer.cli.pserver import pserver
 from slotrain.trainer.cli.synth import synth
@@ -20,6 +22,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(init)
+app.command()(check)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(predict)
