@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -98,6 +99,10 @@ class Running:
             return status if own and condition(status) else None
 
         return wait_until(look)
+
+    def interrupt(self):
+        """Ctrl-C, which a terminal sends to every process of the command's group."""
+        os.killpg(self.process.pid, signal.SIGINT)
 
     def finish(self, status=0):
         wait_until(lambda: self._note_family() or self.process.poll() is not None, 600)

@@ -48,9 +48,8 @@ def damaged(clicks, tmp_path):
 def test_every_row_is_trained_and_the_model_learns(train, tmp_path, dataset, mode):
     settings = f"data.dataset={dataset}", f"train.mode={mode}", "train.workers=3", "train.epochs=2"
     summary = train(*settings, "train.optimizer.lr=0.005")
-    assert summary["rows"] == dict(
-        read=12000, trained=12000, rejected=0, held_out=0, sampled_out=0, replayed=0
-    )
+    nothing = dict.fromkeys(["rejected", "held_out", "sampled_out", "replayed"], 0)
+    assert summary["rows"] == {"read": 12000, "trained": 12000} | nothing
     assert summary["steps"] == 2 * math.ceil(6000 / 128)
     assert summary["valid"]["rows"] == 600
     assert summary["valid"]["auc"] > 0.6

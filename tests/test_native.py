@@ -1,0 +1,30 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from slotrain import _native
+
+
+def test_a_kernels_stamp_follows_the_compiled_helpers_that_it_imports(tmp_path, monkeypatch):
+    monkeypatch.setattr(_native, "_PACKAGE", tmp_path)
+    (tmp_path / "kernel.py").write_text(
+        "from slotrain.helper import f\nfrom slotrain.plain import g"
+    )
+
+    def stamp(helper, plain):
+        (tmp_path / "helper.py").write_text(f"@inline\ndef f(): return {helper}")
+        (tmp_path / "plain.py").write_text(f"def g(): return {plain}")
+        _native.source_stamp.cache_clear()
+        return _native.source_stamp(str(tmp_path / "kernel.py"))
+
+    assert stamp(1, 1) == stamp(1, 2) != stamp(2, 2)
+
+
+@pytest.mark.parametrize("package", ["dataset", "pserver", "trainer"])
+def test_a_bare_import_is_refused(package):
+    command = [sys.executable, "-c", f"import {package}"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert f"slotrain.{package}" in done.stderr
