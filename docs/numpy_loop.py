@@ -19,6 +19,7 @@ output_weights = np.ones(WIDTH, np.float32)
 
 config = StoreConfig(tables=(TableConfig(name="items", width=WIDTH),))
 with RemoteParameters(config, sys.argv[1:], os.environ.get("SLOTRAIN_TOKEN")) as parameters:
+    parameters.start_at(generation=0, step=0)
     store = parameters.connect()
     for step in range(201):
         shown = random.integers(0, len(items), ROWS)

@@ -52,12 +52,12 @@ class RemoteParameters(Parameters):
         self._stores: weakref.WeakSet[_RemoteStore] = weakref.WeakSet()
         self._stores_lock = threading.Lock()
         super().__init__(config, [RemotePartition(config, link) for link in self._links])
-        try:
-            with ThreadPoolExecutor(len(addresses)) as threads:
+        with ThreadPoolExecutor(len(addresses)) as threads:
+            try:
                 list(threads.map(self._open, range(len(addresses))))
-        except BaseException:
-            self.close()
-            raise
+            except BaseException:
+                self.close()
+                raise
 
     def _open(self, number: int) -> None:
         link, config_json = self._links[number], self.config.model_dump_json()

@@ -11,7 +11,7 @@ from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.faults import AbortedError, BadRequestError
 from slotrain.pserver.kernels.layout import SHARDS
 from slotrain.pserver.plans import Channel
-from slotrain.pserver.records import LAST_STEP, Records, Span, TableStats, span_bits, spans
+from slotrain.pserver.records import LAST_STEP, WEIGHTS, Records, Span, TableStats, span_bits, spans
 from slotrain.pserver.store import Pull, Push
 from slotrain.pserver.tables import Tables
 from slotrain.pserver.turns import NOTHING, STEPS_MAX, AsyncTurns, SyncTurns
@@ -216,6 +216,6 @@ class Partition:
         self._turns.end_sweep(*sweep)
 
     def _pieces(self, tables: Tables, table: int, waiting: bool) -> Iterator[Records]:
-        size = 4 * tables.cell_count(table, waiting) * tables.count(table, waiting)
+        size = 4 * min(tables.cell_count(table, waiting), WEIGHTS) * tables.count(table, waiting)
         for span in spans(span_bits(size * self.share.servers)) if size else ():
-            yield tables.export(table, waiting, span)
+            yield tables.export(table, waiting, span, counts_only=True)

@@ -38,7 +38,10 @@ class Server:
         if not 0 <= port < 1 << 16:
             raise InputError(f"a port is from 0 to 65535, not {port}")
         if token is None and not _is_loopback(host):
-            raise InputError(f"a server on {host!r} can be reached by others, so it needs a token")
+            raise InputError(
+                f"a server on {host!r} can be reached by others, so it needs a token;"
+                " `slotrain pserver` takes it from SLOTRAIN_TOKEN"
+            )
         wire.keep_freed_memory()
         self._service = Service(budget_bytes)
         options = [

@@ -22,6 +22,9 @@ from slotrain.pserver.kernels.optimizers import OPTIMIZERS
 from slotrain.pserver.records import SHOWS, WAITING_CELLS, WEIGHTS, Records, Span, TableStats
 
 _HUGE_PAGE = 2 << 20
+#: Tables stop growing with this share of the machine's memory left. Ray kills processes at 5%.
+_RESERVE = 0.07
+_LOOK_EVERY_BYTES = 64 << 20
 _FIRST_STAMPS = itertools.count(1 << 40, 1 << 40)
 _PLACE = (types.int64, types.int64, types.int64)
 _BULK_TYPES: dict[Any, tuple[Any, ...]] = {
@@ -80,6 +83,7 @@ class Tables:
         self.dense = dense
         memory = min(_memory_bytes(), layout.ARENA_BYTES_MAX)
         self._budget = min(config.budget_bytes or memory, memory * 4 // 5)
+        self._next_look = _LOOK_EVERY_BYTES
         # Only addresses are set aside. The room past the budget lets the last step finish.
         arena_bytes = min(memory, self._budget * 5 // 4 + (256 << 20))
         self._arena = mmap.mmap(-1, arena_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -107,14 +111,29 @@ class Tables:
         self.address = store.ctypes.data
 
     def check_budget(self) -> None:
-        if self._taken[0] > self._budget:
-            sizes = [stats.bytes for stats in self.stats()]
-            raise OverBudgetError(
-                f"the tables have reached their budget of {self._budget:,} bytes; the largest is"
-                f" {self.config.tables[sizes.index(max(sizes))].name}, with {max(sizes):,}. Set"
-                " admit_after, max_keys or max_unseen_steps for it, use narrower rows or more"
-                " servers, or give the servers more memory and a larger budget"
-            )
+        taken = self._taken[0]
+        if taken > self._budget:
+            raise self._full(f"the tables have reached their budget of {self._budget:,} bytes")
+        if taken > self._next_look:
+            # Other servers, and the data, may be filling the same machine.
+            import psutil
+
+            memory = psutil.virtual_memory()
+            if memory.available < _RESERVE * memory.total:
+                raise self._full(
+                    f"the machine has only {memory.available:,} bytes of memory left, with the"
+                    f" tables at {taken:,}"
+                )
+            self._next_look = taken + _LOOK_EVERY_BYTES
+
+    def _full(self, cause: str) -> OverBudgetError:
+        sizes = zip(self.stats(), self.config.tables, strict=True)
+        size, name = max(((stats.bytes, table.name) for stats, table in sizes), default=(0, "none"))
+        return OverBudgetError(
+            f"{cause}; the largest is {name}, with {size:,}. Set"
+            " tables.admit_after, tables.max_keys or tables.max_unseen_steps, use narrower rows or"
+            " more servers, or give the servers more memory and raise tables.server_memory_gb"
+        )
 
     def stats(self) -> list[TableStats]:
         rows, admitted, waiting, evicted = (
@@ -136,8 +155,9 @@ class Tables:
             raise UnknownTableError(f"there is no table {table}, only {len(self.config.tables)}")
         return cell_count(self.config.tables[table], waiting)
 
-    def export(self, table: int, waiting: bool, span: Span) -> Records:
+    def export(self, table: int, waiting: bool, span: Span, counts_only: bool = False) -> Records:
         cells = self.cell_count(table, waiting)
+        cells = min(cells, WEIGHTS) if counts_only else cells
         if not (0 <= span.bits <= 64 - HASH_TAG and 0 <= span.number < 1 << span.bits):
             raise BadRequestError(f"{span} is not a span of hashes")
         place = self.address, table, waiting * layout.WAITS

@@ -154,8 +154,11 @@ class SyncTurns(Turns):
             self._check(push.id)
             if not 0 <= part < workers:
                 raise BadRequestError(f"there is no part {part} in a step of {workers}")
-            if step > self._next:
-                raise OutOfTurnError(f"step {step} came while step {self._next} is due")
+            # No worker can still be waiting for an older step, so it would be new work, and lost.
+            if not self._next - 1 <= step <= self._next:
+                raise OutOfTurnError(
+                    f"step {step} came while step {self._next} is due; start_at sets the next step"
+                )
             if step < self._next:
                 # The last step may still be under way, and a repeat must see all of it.
                 return self._last

@@ -45,7 +45,9 @@ def inject_faults(monkeypatch):
             if twin:
                 twin.result()
             if fault == "late":
-                send(self, method, dice.choice(earlier), *rest[1:])
+                # Nobody reads this reply. In sync mode it is a refusal, once the step is old.
+                with contextlib.suppress(grpc.RpcError):
+                    send(self, method, dice.choice(earlier), *rest[1:])
             if fault == "reply":
                 raise Lost
             return reply

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 from slotrain.pserver import faults
@@ -181,6 +182,30 @@ def test_the_budget_stops_growth_and_eviction_stays_within_it(kit, open_paramete
 
     fill({"max_keys": 10_000, "sweep_every_steps": 2})
     with pytest.raises(
-        faults.OverBudgetError, match=r"3,000,000 bytes.* t0.*admit_after, max_keys"
+        faults.OverBudgetError, match=r"3,000,000 bytes.* t0.*admit_after, tables.max_keys"
     ):
         fill({})
+
+
+def test_growth_stops_before_the_machine_is_full(kit, open_parameters, monkeypatch):
+    nearly_full = psutil.virtual_memory()._replace(available=1000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: nearly_full)
+    config = kit.config(1000)
+    store = open_parameters(config).connect()
+    with pytest.raises(faults.OverBudgetError, match="only 1,000 bytes of memory left"):
+        for step in range(20):
+            store.exchange(kit.push(config, step, np.arange(1000) + 1000 * step), None).wait()
+
+
+@everywhere
+def test_a_loop_that_counts_from_zero_again_is_told(kit, open_parameters, servers):
+    config = kit.config(1, settings=SGD)
+    parameters = open_parameters(config, servers)
+    store = parameters.connect()
+    for step in range(3):
+        store.exchange(kit.push(config, step, [1]), None).wait()
+    with pytest.raises(faults.OutOfTurnError, match="step 0 came while step 3 is due; start_at"):
+        store.exchange(kit.push(config, 0, [1]), None).wait()
+    parameters.start_at(0, 0)
+    store.exchange(kit.push(config, 0, [1]), None).wait()
+    assert kit.rows(store, config, [1]).tolist() == [-4]
