@@ -29,16 +29,24 @@ class RowOptimizerConfig(_Settings):
     """How a row learns from its gradient. A setting that the optimizer lacks is None."""
 
     name: Literal["rowwise_adagrad", "adagrad", "adam", "sgd", "ftrl"] = "rowwise_adagrad"
-    lr: float = Field(0.05, ge=0, le=_HUGE, description="The learning rate.")
-    l2: float = Field(0.0, ge=0, le=_HUGE, description="Weight decay of the rows in a step.")
-    eps: float | None = Field(None, ge=_TINY, le=_HUGE, description="Added to the square root.")
-    initial_accumulator: float | None = Field(
-        None, ge=0, le=_HUGE, description="Adagrad's sum of squares before the first step."
+    lr: float = Field(default=0.05, ge=0, le=_HUGE, description="The learning rate.")
+    l2: float = Field(
+        default=0.0, ge=0, le=_HUGE, description="Weight decay of the rows in a step."
     )
-    beta1: float | None = Field(None, ge=0, lt=1, description="Adam's decay of the mean.")
-    beta2: float | None = Field(None, ge=0, lt=1, description="Adam's decay of the square.")
-    beta: float | None = Field(None, ge=_TINY, le=_HUGE, description="FTRL's smoothing term.")
-    l1: float | None = Field(None, ge=0, le=_HUGE, description="FTRL's pull towards exact zeros.")
+    eps: float | None = Field(
+        default=None, ge=_TINY, le=_HUGE, description="Added to the square root."
+    )
+    initial_accumulator: float | None = Field(
+        default=None, ge=0, le=_HUGE, description="Adagrad's sum of squares before the first step."
+    )
+    beta1: float | None = Field(default=None, ge=0, lt=1, description="Adam's decay of the mean.")
+    beta2: float | None = Field(default=None, ge=0, lt=1, description="Adam's decay of the square.")
+    beta: float | None = Field(
+        default=None, ge=_TINY, le=_HUGE, description="FTRL's smoothing term."
+    )
+    l1: float | None = Field(
+        default=None, ge=0, le=_HUGE, description="FTRL's pull towards exact zeros."
+    )
 
     @pydantic.model_validator(mode="after")
     def _fill_own_settings(self) -> Self:
@@ -62,24 +70,37 @@ class TableSettings(_Settings):
 
     optimizer: RowOptimizerConfig = RowOptimizerConfig()
     init_range: float = Field(
-        0.01, ge=0, le=_HUGE, description="First values are uniform within plus or minus this."
+        default=0.01,
+        ge=0,
+        le=_HUGE,
+        description="First values are uniform within plus or minus this.",
     )
     admit_after: int = Field(
-        1, ge=1, le=1_000_000, description="The sighting at which a key gets its row."
+        default=1, ge=1, le=1_000_000, description="The sighting at which a key gets its row."
     )
-    sweep_every_steps: int = Field(1000, ge=1, lt=2**31, description="Steps between sweeps.")
-    decay: float = Field(1.0, gt=0, le=1, description="Each sweep multiplies the counts by this.")
+    sweep_every_steps: int = Field(
+        default=1000, ge=1, lt=2**31, description="Steps between sweeps."
+    )
+    decay: float = Field(
+        default=1.0, gt=0, le=1, description="Each sweep multiplies the counts by this."
+    )
     max_unseen_steps: int | None = Field(
-        None, ge=1, lt=2**31, description="A sweep evicts keys unseen for more steps than this."
+        default=None,
+        ge=1,
+        lt=2**31,
+        description="A sweep evicts keys unseen for more steps than this.",
     )
     min_score: float = Field(
-        0.0, ge=0, le=_HUGE, description="A sweep evicts rows whose score is under this."
+        default=0.0, ge=0, le=_HUGE, description="A sweep evicts rows whose score is under this."
     )
     click_weight: float = Field(
-        9.0, ge=0, le=1e6, description="A row's score is shows + click_weight * clicks."
+        default=9.0, ge=0, le=1e6, description="A row's score is shows + click_weight * clicks."
     )
     max_keys: int | None = Field(
-        None, ge=1, lt=2**62, description="A sweep keeps this many rows, those of highest score."
+        default=None,
+        ge=1,
+        lt=2**62,
+        description="A sweep keeps this many rows, those of highest score.",
     )
 
     @property
@@ -96,11 +117,13 @@ class TableConfig(_Settings):
 class Tls(_Settings):
     """Paths of PEM files. Servers need the certificate and its key; clients need neither."""
 
-    certificate: str | None = Field(None, description="The servers' certificate chain.")
-    key: str | None = Field(None, description="The private key of the certificate.")
-    authority: str | None = Field(None, description="What clients trust, if not the usual roots.")
+    certificate: str | None = Field(default=None, description="The servers' certificate chain.")
+    key: str | None = Field(default=None, description="The private key of the certificate.")
+    authority: str | None = Field(
+        default=None, description="What clients trust, if not the usual roots."
+    )
     server_name: str | None = Field(
-        None, description="The name in the certificate, if it is not the server's address."
+        default=None, description="The name in the certificate, if it is not the server's address."
     )
 
 
@@ -109,15 +132,15 @@ class StoreConfig(_Settings):
     tables: tuple[TableConfig, ...] = Field(max_length=4096)
     seed: int = 0
     mode: Literal["sync", "async"] = "sync"
-    workers: int = Field(1, ge=1, le=WORKERS_MAX)
+    workers: int = Field(default=1, ge=1, le=WORKERS_MAX)
     #: Floats in the dense buffer.
-    dense_size: int = Field(0, ge=0, lt=2**31)
+    dense_size: int = Field(default=0, ge=0, lt=2**31)
     #: Async mode: how many steps a push may be ahead of the oldest step not yet pushed.
-    max_staleness: int = Field(64, ge=0, le=1_000_000)
+    max_staleness: int = Field(default=64, ge=0, le=1_000_000)
     #: The deadline of every wait and every call.
-    timeout_s: float = Field(300.0, gt=0, le=1e6)
+    timeout_s: float = Field(default=300.0, gt=0, le=1e6)
     #: The most that one server's tables may take. Never more than 80% of its machine's memory.
-    budget_bytes: int | None = Field(None, ge=1, lt=2**62)
+    budget_bytes: int | None = Field(default=None, ge=1, lt=2**62)
 
     @pydantic.model_validator(mode="after")
     def _names_differ(self) -> Self:

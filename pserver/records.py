@@ -81,7 +81,7 @@ def hashes_of(keys: U64) -> U64:
 
 def keys_of(hashes: U64) -> U64:
     """The inverse of `hashes_of`."""
-    x = hashes ^ (hashes >> np.uint64(31)) ^ (hashes >> np.uint64(62))
+    x: U64 = hashes ^ (hashes >> np.uint64(31)) ^ (hashes >> np.uint64(62))
     for multiplier, shift in ((0x94D049BB133111EB, 27), (0xBF58476D1CE4E5B9, 30)):
         x *= np.uint64(pow(multiplier, -1, 2**64))
         x ^= (x >> np.uint64(shift)) ^ (x >> np.uint64(2 * shift))

@@ -107,7 +107,7 @@ class Tables:
         for name in ("tables", "lanes", "tallies", "indexes"):
             store[name] = getattr(self, f"_{name}").ctypes.data
         store["dense"] = dense.ctypes.data
-        self._taken = memoryview(store.view(np.int64))
+        self._taken = store.view(np.int64).data
         self.address = store.ctypes.data
 
     def check_budget(self) -> None:

@@ -3,6 +3,7 @@
 key slot unseen_days delta_score show click embed [embed's state] [embedx... [embedx's state]]
 """
 
+import logging
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,8 @@ from slotrain.pserver.partition import Partition, Share
 from slotrain.pserver.records import CLICKS, SHOWS, WEIGHTS, Records, hashes_of
 from slotrain.pserver.snapshots.folder import Folder
 from slotrain.pserver.snapshots.transfer import save
+
+log = logging.getLogger(__name__)
 
 #: The floats of state that each of Paddle's rules keeps for so many weights.
 RULES: dict[str, Callable[[int], int]] = {
@@ -96,6 +99,8 @@ def _files_of(path: str) -> list[File]:
     shards = {int(part[1]) for name in names if (part := _PART.fullmatch(name))}
     if len(files) > 1 and (absent := set(range(len(shards))) - shards):
         raise InputError(f"{path} lacks the file of shard {min(absent)}, so it is not a whole save")
+    if shards and not any(name.endswith(".gz") for name in names):
+        log.warning("%s is not compressed, like a base or delta save, which leaves rows out", path)
     return files
 
 

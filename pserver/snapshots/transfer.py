@@ -64,7 +64,7 @@ def save(
     def export(table: int, waiting: bool, span: Span) -> Records:
         return joined([holder.export(table, waiting, span) for holder, _ in _owners(holders, span)])
 
-    write(folder, tables, census.steps, export, parent and Snapshot(parent))
+    write(folder, tables, census.steps, export, Snapshot(parent) if parent else None)
 
 
 def load(holders: Sequence[Holder], config: StoreConfig, folder: Folder) -> Loaded:
