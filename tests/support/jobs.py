@@ -87,16 +87,18 @@ class Running:
         if self.process.poll() is None:
             self.family.update(psutil.Process(self.process.pid).children(recursive=True))
 
-    def status_when(self, condition):
-        """The first status of this very process that meets the condition."""
+    def status(self):
+        """None until this very process has written one."""
+        self._note_family()
+        path = self.output / "status.json"
+        status = read_json(path) if path.exists() else None
+        return status if status and status["processes"][0]["pid"] == self.process.pid else None
 
+    def status_when(self, condition):
         def look():
             assert self.process.poll() is None, f"the run ended early:\n{self.log}"
-            self._note_family()
-            path = self.output / "status.json"
-            status = read_json(path) if path.exists() else None
-            own = status and status["processes"][0]["pid"] == self.process.pid
-            return status if own and condition(status) else None
+            status = self.status()
+            return status if status and condition(status) else None
 
         return wait_until(look)
 

@@ -130,6 +130,7 @@ def _summary(job: Job, state: RunState, effort: Effort, tables: dict[str, TableS
         "steps": state.position.step,
         "keys": sum(table.keys for table in tables.values()),
         "restarts": effort.restarts,
+        "recovery_seconds": effort.recovery_seconds,
         "load_seconds": effort.load_seconds,
         "train_seconds": effort.train_seconds,
         "rows_per_second": rows["trained"] / effort.train_seconds if effort.train_seconds else 0.0,

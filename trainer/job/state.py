@@ -60,6 +60,8 @@ class Effort:
     train_seconds: float = 0.0
     restarts: int = 0
     replayed: int = 0
+    #: For each rollback, from noticing the failure until training can go on.
+    recovery_seconds: list[float] = field(default_factory=list)
     #: The most rows that were ever trained since the last rollback.
     rows_reached: int = 0
 

@@ -67,6 +67,7 @@ class Training:
         self._plotted_step = self._saved_step = 0
         self._saved_at = clock()
         self._trained_at: float | None = None
+        self._failed_at: float | None = None
         self._steps_per_s = 0.0
 
     def run(self) -> None:
@@ -82,6 +83,7 @@ class Training:
 
     def prepare_rollback(self, failure: SlotrainError) -> None:
         self._status.update(state="recovering")
+        self._failed_at = self._failed_at or self._clock()
         reached = self._crew.repair(failure)
         self.effort.rows_reached = max(self.effort.rows_reached, reached)
         self._generation += 1
@@ -114,6 +116,9 @@ class Training:
         if position.step or undone or self._generation:
             place = f"the checkpoint of step {position.step:,}" if position.step else "the start"
             log.warning("going on from %s; %s rows are trained again", place, f"{undone:,}")
+        if self._failed_at is not None:
+            self.effort.recovery_seconds.append(round(self._clock() - self._failed_at, 3))
+            self._failed_at = None
         self._curves.restart(self.state.curves)
         self._unplotted, self._saved_at = None, self._clock()
         self._plotted_step = self._saved_step = position.step

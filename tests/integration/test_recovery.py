@@ -1,0 +1,166 @@
+"""Real kills. Whatever dies, every row is trained exactly once."""
+
+import contextlib
+import os
+import random
+import signal
+import statistics
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from slotrain import SlotrainError, run_job
+from slotrain.pserver.records import SHOWS, spans
+from slotrain.pserver.snapshots.files import Snapshot
+from slotrain.pserver.snapshots.folder import Folder
+from slotrain.trainer.job.loading import load_job
+from slotrain.trainer.job.run import run
+from tests.support.jobs import Running, contents, pids, read_json, wait_until
+
+ROWS = 20_000
+CLUSTER = "cluster.servers=2", "cluster.readers=2"
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """Each row has a key of its own, so the table shows how often the row was trained."""
+    folder = tmp_path_factory.mktemp("numbered")
+    for part in range(4):
+        lines = (f"1 {int(n % 7 < 2)} 1 {n} 1 {n % 7}\n" for n in range(part, ROWS, 4))
+        (folder / f"part-{part}").write_text("".join(lines))
+    (folder / "job.yaml").write_text(
+        f"""
+        data:
+          train: {folder}/part-*
+          slots: [{{name: y, kind: label}}, {{name: row, kind: sparse}}, {{name: a, kind: sparse}}]
+        model: {{hidden: [8]}}
+        train: {{epochs: 2, batch_size: 100, workers: 2}}
+        checkpoint: {{every_steps: 70}}
+        """
+    )
+    return folder / "job.yaml"
+
+
+def shows_of_rows(model):
+    snapshot = Snapshot(Folder(model / "tables"))
+    cells = [snapshot.records(0, False, span).cells for span in spans(snapshot.manifest.bits)]
+    return np.concatenate(cells)[:, SHOWS].view(np.float32).tolist()
+
+
+def run_with_kills(job, output, overrides, kills):
+    """`kills` gives, for some steps, the role to hit in the stretch after it and the signal."""
+    waiting = sorted(kills.items())
+
+    def watch(status):
+        if waiting and status["state"] == "training" and status["step"] >= waiting[0][0]:
+            _, (role, number) = waiting.pop(0)
+            written = time.time()
+            wait_until(lambda: read_json(output / "status.json")["time"] > written)
+            victim = pids(read_json(output / "status.json"), role)[-1]
+            threading.Timer(0.03, os.kill, (victim, number)).start()
+
+    summary = run(load_job(job, [f"output={output}", *overrides]), False, watch)
+    assert not waiting
+    return summary
+
+
+@pytest.mark.parametrize(
+    ("mode", "dataset"),
+    [
+        ("sync", "in_memory"),
+        ("async", "queue"),
+        pytest.param("sync", "queue", marks=pytest.mark.long),
+        pytest.param("async", "in_memory", marks=pytest.mark.long),
+    ],
+)
+def test_a_killed_server_worker_and_reader_are_replaced(
+    ray_cluster, job, tmp_path, caplog, mode, dataset
+):
+    settings = f"train.mode={mode}", f"data.dataset={dataset}"
+    roles = {30: "worker", 150: "reader", 240: "server"}
+    kills = {step: (role, signal.SIGKILL) for step, role in roles.items()}
+    summary = run_with_kills(job, tmp_path / "run", [*settings, *CLUSTER], kills)
+    undisturbed = run_job(job, [f"output={tmp_path / 'undisturbed'}", *settings])
+    assert summary["restarts"] == 3
+    assert summary["rows"].pop("replayed") > 0 == undisturbed["rows"].pop("replayed")
+    assert summary["rows"] == undisturbed["rows"]
+    assert shows_of_rows(tmp_path / "run/model") == [2] * ROWS
+    assert all(f"{role} 1 (pid" in caplog.text for role in roles.values())
+    if mode == "sync":
+        assert contents(tmp_path / "run/model") == contents(tmp_path / "undisturbed/model")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("role", ["worker", "server", "reader"])
+def test_a_process_that_hangs_counts_as_dead(ray_cluster, job, tmp_path, caplog, role):
+    overrides = [*CLUSTER, "cluster.timeout_s=8", "data.dataset=queue"]
+    summary = run_with_kills(job, tmp_path / "run", overrides, {100: (role, signal.SIGSTOP)})
+    assert "was silent for 8 s" in caplog.text
+    assert summary["restarts"] == 1
+    assert shows_of_rows(tmp_path / "run/model") == [2] * ROWS
+
+
+@pytest.mark.long
+def test_restarts_have_a_limit(ray_cluster, job, tmp_path):
+    kills = {100: ("server", signal.SIGKILL)}
+    with pytest.raises(SlotrainError, match=r"server 0 .* is lost.* cluster\.max_restarts \(0\)"):
+        run_with_kills(job, tmp_path / "run", ["cluster.max_restarts=0"], kills)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_killed_driver_takes_its_actors_along_and_resumes_on_another_shape(job, tmp_path, mode):
+    settings = f"train.mode={mode}", "train.epochs=10", "data.dataset=queue"
+    with Running(job, tmp_path / "run", *settings, *CLUSTER) as running:
+        running.status_when(lambda status: status["step"] > (status["checkpoint_step"] or 1e9))
+        running.process.kill()
+        running.finish(status=-signal.SIGKILL)
+    with Running(job, tmp_path / "run", *settings, "cluster.servers=3") as running:
+        summary = running.finish()
+    assert "going on from the checkpoint" in running.log
+    assert summary["rows"]["trained"] == 10 * ROWS
+    assert shows_of_rows(tmp_path / "run/model") == [10] * ROWS
+    if mode == "sync":
+        run_job(job, [f"output={tmp_path / 'undisturbed'}", *settings])
+        assert contents(tmp_path / "run/model") == contents(tmp_path / "undisturbed/model")
+
+
+def strike(running, chance, struck):
+    """Kill or stop a random process at a random moment. None if the run ends first."""
+    time.sleep(chance.choice([chance.uniform(0, 1), chance.uniform(0, 7)]))
+    while running.process.poll() is None:
+        status = running.status()
+        victims = [p for p in status["processes"][1:] if p["pid"] not in struck] if status else []
+        if victims and status["state"] != "finished":
+            victim = chance.choice(victims)
+            number = signal.SIGSTOP if chance.random() < 0.2 else signal.SIGKILL
+            struck.add(victim["pid"])
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(victim["pid"], number)
+                return f"{number.name} {victim['role']} while {status['state']}"
+        time.sleep(0.1)
+    return None
+
+
+@pytest.mark.long
+def test_fifty_kills_and_stops_at_random_moments(job, tmp_path):
+    chance, strikes, recoveries, number = random.Random(6), [], [], 0
+    while len(strikes) < 50:
+        mode, dataset = ("sync", "async")[number % 2], ("in_memory", "queue")[number // 2 % 2]
+        settings = f"train.mode={mode}", f"data.dataset={dataset}", "train.epochs=15"
+        output, struck, number = tmp_path / f"run-{number}", set(), number + 1
+        limits = "cluster.timeout_s=8", "cluster.max_restarts=50"
+        with Running(job, output, *settings, *CLUSTER, *limits) as running:
+            while len(struck) < 10 and (done := strike(running, chance, struck)):
+                strikes.append(done)
+            summary = running.finish()
+        recoveries += summary["recovery_seconds"]
+        assert summary["rows"]["read"] == summary["rows"]["trained"] == 15 * ROWS
+        assert shows_of_rows(output / "model") == [15] * ROWS
+        if mode == "sync":
+            run_job(job, [f"output={tmp_path / dataset}", *settings])
+            assert contents(output / "model") == contents(tmp_path / dataset / "model")
+    print(*sorted(strikes), sep="\n")
+    print(f"{len(recoveries)} rollbacks took {statistics.median(recoveries):.1f} s at the median")
