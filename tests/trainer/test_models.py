@@ -112,6 +112,7 @@ WRONG_RESULTS = [
     ("nn.fc(x.dense, 2)", r"click need the shape \[rows, 1\], not \[rows, 2\]"),
     ("{'clicks': nn.fc(x.dense, 1)}", "did you mean click"),
     ("nn.Output(nn.fc(x.dense, 1))", "must be one number"),
+    ("nn.fc(x['click'], 1)", "the input click, a label that prediction will not have"),
     ("x.dense.mean()", "nothing can learn"),
 ]
 

@@ -11,6 +11,7 @@ from slotrain.dataset.slots import Slot
 from slotrain.errors import suggest
 from slotrain.trainer.graph.graph import Graph
 from slotrain.trainer.graph.inputs import Inputs
+from slotrain.trainer.graph.ops.columns import ReadSlots
 from slotrain.trainer.graph.ops.logistic_loss import logistic_loss
 from slotrain.trainer.graph.ops.lookup import Lookup
 from slotrain.trainer.graph.ops.parameter import ReadParameter
@@ -49,6 +50,11 @@ def attach_heads(graph: Graph, x: Inputs, result: object) -> None:
         losses = [_loss(x, slot, logits[slot.name]) for slot in x.slots if slot.name in logits]
         loss = functools.reduce(operator.add, losses)
     graph.logits = {name: index_of(logits[name]) for name in x.labels if name in logits}
+    for index in graph.needed_for(graph.logits.values()):
+        if isinstance(op := graph.nodes[index].op, ReadSlots) and op.kind != "dense":
+            raise ModelError(
+                f"the logits depend on {op}, a {op.kind} that prediction will not have"
+            )
     graph.loss = index_of(loss)
     if node_of(loss).per_row or math.prod(loss.shape) != 1:
         raise ModelError(f"the loss must be one number, but has the shape {loss}; take its mean()")
