@@ -39,7 +39,7 @@ def shop(tmp_path_factory):
     user, item = random.integers(0, 20, (2, rows))
     price = random.normal(size=rows).round(2)
     columns = {
-        "click": (user % 2 + item % 2 + random.normal(0, 0.5, rows) > 1).astype(int),
+        "click": (user % 3 + item % 2 + random.normal(0, 0.5, rows) > 1.5).astype(int),
         "buy": (item % 3 - price + random.normal(0, 0.5, rows) > 1).astype(int),
         "price": price,
         "user": user,
