@@ -1,7 +1,6 @@
 """Paddle's two datasets, on the feed that jobs read through."""
 
 import dataclasses
-import functools
 import operator
 import os
 import secrets
@@ -16,7 +15,7 @@ from slotrain.dataset.feed import Feed, FeedOptions
 from slotrain.dataset.plan import MemoryPlan, SlotShuffle
 from slotrain.dataset.slots import Layout, Slot
 from slotrain.dataset.spec import DataSpec
-from slotrain.dataset.threads import spawn
+from slotrain.dataset.threads import Pool
 from slotrain.errors import InputError, suggest
 
 _COUNTS = ("batch_size", "thread_num", "queue_num")
@@ -169,8 +168,9 @@ class InMemoryDataset(Dataset):
         threads = None if thread_num is None else count_of("thread_num", thread_num)
         feed = self._new_feed("in_memory", self.batch_size, threads)
         self.release_memory()
-        self._feed, self._loading = feed, Future()
-        spawn(functools.partial(_load, feed, self._loading))
+        loader = Pool(1)
+        self._feed, self._loading = feed, loader.submit(_load, feed)
+        loader.close()
 
     def wait_preload_done(self) -> None:
         """Wait for the rows, and raise any fault that loading met."""
@@ -230,12 +230,12 @@ class InMemoryDataset(Dataset):
         return feed.variant(plan, step_rows)
 
 
-def _load(feed: Feed, outcome: Future[None]) -> None:
+def _load(feed: Feed) -> None:
     try:
-        outcome.set_result(feed.load())
-    except BaseException as fault:
+        feed.load()
+    except BaseException:
         feed.close()
-        outcome.set_exception(fault)
+        raise
 
 
 def _seed_or_random(seed: int | None) -> int:

@@ -1,6 +1,5 @@
 """A chunk as a queue reads it: cut into numbered pieces that depend on its rows alone."""
 
-import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -161,11 +160,6 @@ class PieceCache:
                 if self.finished:
                     self._clear()
         return piece
-
-    def prepare(self, wanted: PieceId) -> None:
-        """Parse a piece ahead of need. A fault is kept for whoever asks for it."""
-        with contextlib.suppress(Exception):
-            self.get(wanted)
 
     def _parse(self, chunk: _OpenChunk, wanted: PieceId) -> Piece:
         if chunk.fault:

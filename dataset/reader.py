@@ -3,7 +3,6 @@
 It knows nothing of the plan. All that it holds can be parsed again from the requests alone.
 """
 
-import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -23,7 +22,7 @@ from slotrain.dataset.shuffle import key_of, permuted, uniforms
 from slotrain.dataset.slabs import Slabs, return_free_memory
 from slotrain.dataset.slots import Layout, Slot
 from slotrain.dataset.spec import DataSpec, Purpose
-from slotrain.dataset.threads import cores, parallel_map, spawn
+from slotrain.dataset.threads import Pool, cores
 from slotrain.errors import SlotrainError
 
 _PASSES_KEPT = 8
@@ -76,7 +75,7 @@ class Reader:
 
     def __init__(self, setup: ReaderSetup) -> None:
         self._setup = setup
-        self._threads = setup.threads or cores()
+        self._pool = Pool(setup.threads or cores())
         self._layout = setup.spec.layout_for(setup.purpose)
         self._store: RowStore | None = None
         self._lock = threading.Lock()
@@ -98,6 +97,7 @@ class Reader:
             self._closed, self._store = True, None
             while self._passes:
                 self._passes.popitem()[1].close()
+        self._pool.close()
         return_free_memory()
 
     def _read(self, span: Span) -> Iterator[Parsed]:
@@ -149,7 +149,7 @@ class Reader:
                     first_fault = min(first_fault, index)
                     raise
 
-        parallel_map(parse, range(len(spans)), self._threads)
+        self._pool.map(parse, range(len(spans)))
         if keep:
             self._store = RowStore(self._layout, [batch for span in batches for batch in span])
         return_free_memory()
@@ -193,9 +193,9 @@ class Reader:
         """Parse `pieces`, and begin on those that will be wanted `soon`."""
         cache = self._cache(of)
         cache.join(worker)
-        for piece in soon:
-            spawn(functools.partial(cache.prepare, piece))
-        return [piece.tally for piece in parallel_map(cache.get, pieces, self._threads)]
+        outcomes = [self._pool.submit(cache.get, piece) for piece in (*pieces, *soon)]
+        # A fault in a later piece stays in the cache, for whoever asks for that piece.
+        return [outcome.result().tally for outcome in outcomes[: len(pieces)]]
 
     def take_pieces(
         self, of: Pass, worker: int, pieces: Sequence[PieceId], finished: int, rows: I64

@@ -1,4 +1,4 @@
-"""The one queue, the one prefetcher and the one parallel map.
+"""The one queue, the one prefetcher and the one pool.
 
 All threads are daemons, so that a stalled source cannot keep the process from ending.
 """
@@ -6,13 +6,16 @@ All threads are daemons, so that a stalled source cannot keep the process from e
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from slotrain.errors import InputError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_LINGER_S = 2
 
 
 class EOFException(EOFError):
@@ -115,32 +118,60 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def parallel_map(
-    function: Callable[[Item], Result], items: Sequence[Item], threads: int
-) -> list[Result]:
-    """Items start in order, none starts after a fault, and the earliest item's fault is raised."""
-    if min(threads, len(items)) <= 1:
-        return [function(item) for item in items]
-    waiting = deque(enumerate(items))
-    results: dict[int, Result] = {}
-    faults: dict[int, BaseException] = {}
+class Pool:
+    """Runs tasks in order on a bounded number of threads, which end when they have been idle.
 
-    def work() -> None:
-        while not faults:
-            try:
-                index, item = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                results[index] = function(item)
-            except BaseException as fault:
-                faults[index] = fault
+    The bound holds however many callers there are. It bounds memory too, since the allocator
+    keeps room for each thread's buffers.
+    """
 
-    try:
-        for thread in [spawn(work) for _ in range(min(threads, len(items)))]:
-            thread.join()
-    finally:
-        waiting.clear()
-    if faults:
-        raise faults[min(faults)]
-    return [results[index] for index in range(len(items))]
+    def __init__(self, threads: int) -> None:
+        self._threads_max = threads
+        self._threads = 0
+        self._tasks: deque[Callable[[], None]] = deque()
+        self._changed = threading.Condition()
+        self._lingers = True
+
+    def submit(self, function: Callable[[Item], Result], item: Item) -> Future[Result]:
+        outcome: Future[Result] = Future()
+
+        def task() -> None:
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(function(item))
+                except BaseException as fault:
+                    outcome.set_exception(fault)
+
+        with self._changed:
+            self._tasks.append(task)
+            self._changed.notify()
+            if self._threads < self._threads_max:
+                self._threads += 1
+                spawn(self._work)
+        return outcome
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """The earliest item's fault is raised, and what has not started by then is dropped."""
+        outcomes = [self.submit(function, item) for item in items]
+        try:
+            return [outcome.result() for outcome in outcomes]
+        finally:
+            for outcome in outcomes:
+                outcome.cancel()
+
+    def close(self) -> None:
+        """From now on, threads end as soon as they are idle."""
+        with self._changed:
+            self._lingers = False
+            self._changed.notify_all()
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._tasks or not self._lingers, _LINGER_S)
+                if not self._tasks:
+                    self._threads -= 1
+                    return
+                task = self._tasks.popleft()
+            task()
+            del task  # an idle thread must not keep its rows alive
