@@ -72,19 +72,22 @@ def criteo(runs: Runs) -> Iterator[Figure]:
 def census(runs: Runs) -> Iterator[Figure]:
     """Education (column 4), marital status (7) and the sampling weight (24) are no inputs."""
     numbers = 0, 5, 16, 17, 18, 30, 39
-    codes = [column for column in range(41) if column not in (4, 7, 24, *numbers)]
+    codes = [column for column in range(41) if column not in (4, 7, 24)]
     slots: list[dict[str, Any]] = [
         {"name": "income", "kind": "label", "column": 41, "positive": "50000+."},
         {"name": "never_married", "kind": "label", "column": 7, "positive": "Never married"},
-        *({"name": f"c{c}", "kind": "sparse", "column": c} for c in (*codes, 0)),
-        *({"name": f"n{c}", "kind": "dense", "column": c, "transform": "log1p"} for c in numbers),
+        *({"name": f"c{c}", "kind": "sparse", "column": c} for c in codes),
+        *(
+            {"name": f"n{c}", "kind": "dense", "column": c, "transform": "standardize"}
+            for c in numbers
+        ),
     ]
     train = f"{runs.folder}/census-income.data*"
     job = {
         "seed": 1,
         "data": {"format": "csv", "header": False, "slots": slots, "train": train, "valid": 0.1},
         "model": {"name": "mmoe", "hidden": [64, 32]},
-        "train": {"epochs": 3, "workers": 1},
+        "train": {"epochs": 3, "workers": 1, "schedule": {"decay": "linear", "decay_steps": 1000}},
     }
     labels = runs.measure(job, test=f"{runs.folder}/census-income.test*")["labels"]
     yield Figure("mmoe, test AUC of income", labels["income"]["auc"], least=0.949)
@@ -92,13 +95,12 @@ def census(runs: Runs) -> Iterator[Figure]:
 
 
 def history(runs: Runs) -> Iterator[Figure]:
-    """Each of 200 items is of one of 20 kinds, and liked or not. A row's chance of a click goes
-    by the items of its history that are of its target's kind, and by nothing else.
+    """200 items are of 50 kinds. A row's chance of a click is 0.9 if its history of 20 items has
+    one of its target's kind, and 0.1 otherwise.
     """
     random, rows = np.random.default_rng(0), 100_000
     target, seen = random.integers(0, 200, (rows, 1)), random.integers(0, 200, (rows, 20))
-    logit = 3 * ((seen % 20 == target % 20) * np.where(seen < 100, 1, -1)).sum(axis=1)
-    click = random.random(rows) < 1 / (1 + np.exp(-logit))
+    click = random.random(rows) < np.where((seen % 50 == target % 50).any(axis=1), 0.9, 0.1)
     slots = [
         {"name": "click", "kind": "label"},
         {"name": "item", "kind": "sparse"},

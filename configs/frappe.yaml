@@ -1,5 +1,5 @@
 # DeepFM on Frappe (Baltrunas et al. 2015), in the split of the BARS benchmark: Frappe_x1, which
-# github.com/reczoo/Datasets links to. Its terms allow research use only. Give its files so:
+# https://github.com/reczoo/Datasets links to. Its terms allow research use only. Name its files:
 #   slotrain train configs/frappe.yaml data.train=DIR/train.csv data.valid=DIR/valid.csv
 #   slotrain eval runs/frappe DIR/test.csv
 output: runs/frappe
@@ -22,10 +22,10 @@ data:
     - {name: city, kind: sparse}
 model:
   name: deepfm
-  embedding_dim: 10
-  hidden: [400, 400, 400]
+  embedding_dim: 32
+  hidden: [256, 256, 256]
   batch_norm: true
-  dropout: 0.2
+  dropout: 0.3
 train:
   epochs: 20
   batch_size: 4096
