@@ -175,6 +175,8 @@ class Csv(TextFormat):
     def _cause(self, lines: Lines, line: int) -> str:
         text = lines.decoded(line)
         found = len(split_line(text, self._delimiter, padded_quotes=False))
+        if "\r" in text and not self.spec.multiline:
+            return "it holds a CR with no LF after it"
         if text.count('"') % 2:
             remedy = "; if cells hold line breaks, set `multiline: true`"
             return "a quote is not closed" + ("" if self.spec.multiline else remedy)
@@ -187,4 +189,4 @@ class Csv(TextFormat):
             return cause
         if "\ufffd" in text:
             return "it is not UTF-8 text; save the file as UTF-8"
-        return "it holds a CR or a quote in the middle of a cell"
+        return "it holds a quote in the middle of a cell"

@@ -39,7 +39,9 @@ def rows_of(batch):
     for name in batch:
         column = batch[name]
         if isinstance(column, Ragged):
-            columns[name] = [part.tolist() for part in np.split(column.values, column.offsets[1:-1])]
+            columns[name] = [
+                part.tolist() for part in np.split(column.values, column.offsets[1:-1])
+            ]
         else:
             columns[name] = column.tolist()
     return [{name: columns[name][row] for name in columns} for row in range(batch.rows)]

@@ -16,6 +16,8 @@ _ROWS_TO_HOLD_OUT = 10
 #: With fewer rows, a deep model overfits before it beats logistic regression.
 _ROWS_FOR_DEPTH = 50_000
 _ROWS_FOR_WIDE_LAYERS = 1_000_000
+_ROWS_TRAINED_MIN = 8_000
+_EPOCHS_MAX = 20
 _QUEUE_BYTES = 4 << 30
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})", re.DOTALL)
 _PLAIN = re.compile(r"[A-Za-z_/][A-Za-z0-9_./-]*")
@@ -29,7 +31,7 @@ def starter_job(paths: Sequence[str], label: str | None) -> str:
     stem = PurePosixPath(paths[0].partition("?")[0]).name.partition(".")[0]
     name = re.sub(r"[^A-Za-z0-9_]+", "-", stem).strip("-") or "first"
     lines = [
-        f"# About {table.row_count:,} rows. The slots are guesses from {len(table.rows):,} of them.",
+        f"# About {table.row_count:,} rows. The slots are guessed from {len(table.rows):,}.",
         "# Save this as job.yaml, then: slotrain check job.yaml && slotrain train job.yaml",
         f"output: {_yaml(f'runs/{name}')}",
         "data:",
@@ -42,7 +44,9 @@ def starter_job(paths: Sequence[str], label: str | None) -> str:
     if 8 * values * table.row_count > _QUEUE_BYTES * len(table.rows):
         lines.append("  dataset: queue  # streams the files; in_memory is faster where they fit")
     lines += _slot_lines(table, guesses)
-    lines += _training_lines(table.row_count)
+    sparse = [g.slot.get("column", g.slot["name"]) for g in guesses if g.slot["kind"] == "sparse"]
+    keys = sum(len(row.get(name, ())) for row in table.rows for name in sparse)
+    lines += _training_lines(table.row_count, keys / len(table.rows))
     return "\n".join(lines) + "\n"
 
 
@@ -77,8 +81,30 @@ def _as_ranges(guesses: list[Guess]) -> Iterator[Guess]:
             yield Guess(settings | {"name": name}, f"{len(alike)} slots")
 
 
-def _training_lines(rows: int) -> list[str]:
-    return ["model:", "  name: lr", "train:", "  epochs: 1"]
+def _training_lines(rows: int, keys_per_row: float) -> list[str]:
+    if rows >= _ROWS_FOR_DEPTH:
+        hidden = [512, 256, 128, 32] if rows >= _ROWS_FOR_WIDE_LAYERS else [128, 64]
+        return [
+            "model:",
+            "  name: dnn",
+            "  embedding_dim: 8",
+            f"  hidden: {hidden}",
+            "train:",
+            "  epochs: 1  # on click logs, a second epoch usually overfits",
+            f"  batch_size: {512 if rows >= _ROWS_FOR_WIDE_LAYERS else 128}",
+        ]
+    # A step moves a row's score once for each of its keys, so more keys call for a lower rate.
+    keys = max(keys_per_row, 3)
+    return [
+        "model:",
+        f"  name: lr  # from about {_ROWS_FOR_DEPTH:,} rows, try dnn or deepfm",
+        "train:",
+        f"  epochs: {min(max(4, -(-_ROWS_TRAINED_MIN // max(rows, 1))), _EPOCHS_MAX)}",
+        "  batch_size: 32",
+        "  optimizer: {lr: 0.01}",
+        "  # The accumulator keeps a key that is seen only once from earning a large weight.",
+        f"  sparse_optimizer: {{lr: {2.6 / keys:.2g}, initial_accumulator: {keys / 3000:.2g}}}",
+    ]
 
 
 def _yaml(value: Any) -> str:
