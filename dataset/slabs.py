@@ -1,8 +1,10 @@
-"""Room for rows that stay in memory."""
+"""Large arrays that stay clear of malloc's heaps, which keep much of what they once held."""
 
 import ctypes
 import dataclasses
+import mmap
 import threading
+import weakref
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,9 @@ from slotrain.dataset.batch import Batch
 #: Above the size that malloc ever serves from its heap, so a freed slab goes back to the system.
 _SLAB_BYTES = 64 << 20
 _ALIGNMENT_BYTES = 64
+_SCRATCH_BYTES_MIN = 32 << 20
+
+_idle_scratch: list[mmap.mmap] = []
 
 
 class Slabs:
@@ -48,7 +53,22 @@ class Slabs:
         return packed
 
 
+def scratch(count: int, dtype: type) -> NDArray[Any]:
+    """Like `np.empty`, for an array of which little is touched. Its pages serve the next one."""
+    size_bytes = count * np.dtype(dtype).itemsize
+    try:
+        room = _idle_scratch.pop()
+    except IndexError:
+        room = None
+    if room is None or len(room) < size_bytes:
+        room = mmap.mmap(-1, max(size_bytes, _SCRATCH_BYTES_MIN), mmap.MAP_PRIVATE)
+    array: NDArray[Any] = np.frombuffer(room, dtype, count)
+    weakref.finalize(array, _idle_scratch.append, room)  # views keep `array` alive
+    return array
+
+
 def return_free_memory() -> None:
-    """glibc keeps what each parsing thread has freed, tens of megabytes apiece, until asked."""
+    """glibc keeps what each parsing thread has freed until it is asked."""
+    _idle_scratch.clear()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -7,6 +7,7 @@ import numpy as np
 
 from slotrain._native import I32, U8, inline
 from slotrain.dataset.lines import Lines
+from slotrain.dataset.slabs import scratch
 
 
 class Encoding(enum.IntEnum):
@@ -46,7 +47,7 @@ class Cells:
         size_bytes = int(lines.ends[-1] - lines.starts[0]) if len(lines) else 0
         return cls(
             lines.text,
-            np.empty(2 * size_bytes + 2, np.int32),
+            scratch(2 * size_bytes + 2, np.int32),
             np.empty((len(lines), fields, 2), np.int32),
             np.zeros((len(lines), 4), np.int32),
         )
