@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
@@ -16,8 +17,10 @@ _ROWS_TO_HOLD_OUT = 10
 #: With fewer rows, a deep model overfits before it beats logistic regression.
 _ROWS_FOR_DEPTH = 50_000
 _ROWS_FOR_WIDE_LAYERS = 1_000_000
-_ROWS_TRAINED_MIN = 8_000
-_EPOCHS_MAX = 20
+_SMALL_BATCH_ROWS, _SMALL_EPOCHS, _STEPS_MIN = 64, 8, 100
+_SPARSE_RATE = 0.3
+#: Of a row's logit, which its keys share.
+_SCORE_VARIANCE = 3.0
 _QUEUE_BYTES = 4 << 30
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})", re.DOTALL)
 _PLAIN = re.compile(r"[A-Za-z_/][A-Za-z0-9_./-]*")
@@ -93,17 +96,22 @@ def _training_lines(rows: int, keys_per_row: float) -> list[str]:
             "  epochs: 1  # on click logs, a second epoch usually overfits",
             f"  batch_size: {512 if rows >= _ROWS_FOR_WIDE_LAYERS else 128}",
         ]
-    # A step moves a row's score once for each of its keys, so more keys call for a lower rate.
-    keys = max(keys_per_row, 3)
+    steps_per_epoch = math.ceil(rows * (1 - _HELD_OUT) / _SMALL_BATCH_ROWS)
+    epochs = max(_SMALL_EPOCHS, math.ceil(_STEPS_MIN / max(steps_per_epoch, 1)))
+    # The accumulator caps a rare key's step. Over the run, its steps then add up to what an L2
+    # prior of this variance would allow. The decay halves the mean rate.
+    prior_variance = _SCORE_VARIANCE / max(keys_per_row, 1)
+    accumulator = (_SPARSE_RATE * epochs / 2 / prior_variance / _SMALL_BATCH_ROWS) ** 2
     return [
         "model:",
         f"  name: lr  # from about {_ROWS_FOR_DEPTH:,} rows, try dnn or deepfm",
-        "train:",
-        f"  epochs: {min(max(4, -(-_ROWS_TRAINED_MIN // max(rows, 1))), _EPOCHS_MAX)}",
-        "  batch_size: 32",
-        "  optimizer: {lr: 0.01}",
+        "train:  # fitted to this number of rows: run init again if it changes much",
+        f"  epochs: {epochs}",
+        f"  batch_size: {_SMALL_BATCH_ROWS}",
+        "  optimizer: {lr: 0.02}",
         "  # The accumulator keeps a key that is seen only once from earning a large weight.",
-        f"  sparse_optimizer: {{lr: {2.6 / keys:.2g}, initial_accumulator: {keys / 3000:.2g}}}",
+        f"  sparse_optimizer: {{lr: {_SPARSE_RATE}, initial_accumulator: {accumulator:.2g}}}",
+        f"  schedule: {{decay: linear, decay_steps: {max(epochs * steps_per_epoch, 1)}, final_scale: 0.02}}",
     ]
 
 

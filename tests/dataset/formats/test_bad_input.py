@@ -131,7 +131,7 @@ def test_pipe_command_filters_each_file(write):
     ],
 )
 def test_failing_pipe_command_is_no_end_of_data(write, command, said):
-    with pytest.raises(InputError, match="failed on .*part-0.txt") as raised:
+    with pytest.raises(InputError, match=r"failed on .*part-0.txt") as raised:
         read(spec_of(SLOTS, pipe_command=command), write(GOOD * 3))
     assert said in str(raised.value)
 
@@ -186,7 +186,7 @@ def test_file_that_shrinks_or_vanishes(write):
     with pytest.raises(InputError, match="became shorter"):
         list(read_chunk(spec, chunks[-1]))
     os.remove(path)
-    with pytest.raises(InputError, match="cannot read .*No such file"):
+    with pytest.raises(InputError, match=r"cannot read .*No such file"):
         list(read_chunk(spec, chunks[0]))
     with pytest.raises(InputError, match="no file matches"):
         list_chunks(spec, path)

@@ -179,7 +179,7 @@ def test_parquet_keys_follow_the_rule(write):
     found = read(
         spec_of([{"name": n, "kind": "sparse"} for n in columns], format="parquet"), write(columns)
     )
-    assert found.rows == [dict.fromkeys(columns, [2**64 - 5]), {name: [] for name in columns}]
+    assert found.rows == [{name: [2**64 - 5] for name in columns}, {name: [] for name in columns}]
 
 
 def test_parquet_lists_times_and_labels(write):

@@ -62,7 +62,7 @@ def test_faults_are_found(check):
     assert any("bad lines: 1" in line for line in check(LINES + "1 1\n", "data.max_bad_lines=1"))
     with pytest.raises(InputError, match="no rows"):
         check("\n")
-    with pytest.raises(InputError, match="data.valid: no file matches"):
+    with pytest.raises(InputError, match=r"data.valid: no file matches"):
         check(LINES, "data.valid=absent")
 
 

@@ -111,7 +111,7 @@ def test_names_stay_text():
         "C03",
     ]
     table = {"label": [0, 1] * 20} | {name: [*"abcd"] * 10 for name in names}
-    pq.write_table(pa.table(table), "odd: #name")
+    pq.write_table(pa.table(table), "./odd: #name")
     job = started("odd: #name")
     assert list(kinds(job)) == list(table) and job.data.train == "odd: #name"
 
