@@ -21,6 +21,7 @@ from slotrain.trainer.metrics.metrics import CURVE_BINS, Measuring, Metrics
 from slotrain.trainer.network import DenseState, Network, named_views
 from slotrain.trainer.optimizer import DenseOptimizer, Optimizer, Schedule
 from slotrain.trainer.scoring import Scorer
+from slotrain.trainer.stopwatch import Stopwatch
 
 
 class Merging(NamedTuple):
@@ -57,6 +58,8 @@ class Progress:
     #: Other workers' pushes that landed between a step's pull and its push.
     staleness_sum: int = 0
     staleness_max: int = 0
+    #: By stage.
+    seconds: dict[str, float] = field(default_factory=dict)
 
 
 class Worker:
@@ -73,31 +76,37 @@ class Worker:
         self._curves = Measuring.of(layout, graph.logits, bins=CURVE_BINS)
         self._progress = Progress(Metrics(self._curves))
         self._progress_lock = threading.Lock()
+        self._stopwatch = Stopwatch()
         self._stopped = False
         self._warm_up(Batch.empty(layout))
 
     def train(self, steps: Iterable[Step], generation: int = 0) -> Position | None:
         """Train these steps, leave nothing in flight, and return the position after the last."""
-        store, merge = self._store, self._merge
+        store, merge, lap = self._store, self._merge, self._stopwatch.lap
+        self._stopwatch.start()
         overlap = merge is not None and store.overlaps
         upcoming = self._staged(steps)
         current, last, unsent = next(upcoming, None), None, None
         if current is None:
             return None
         version = store.exchange(None, _pull(current)).wait().version
+        lap("exchange")
         while current is not None:
             (last, stage), pulled_at = current, version
             current = next(upcoming, None)
             scale = self._recipe.schedule.scale(self._recipe.first_step + last.number)
             if overlap:
                 pending = store.exchange(self._with_dense(unsent), _pull(current))
+                lap("exchange")
                 unsent = self._compute(last, stage, generation, scale)
             else:
                 push = self._with_dense(self._compute(last, stage, generation, scale))
                 pending = store.exchange(push, _pull(current))
             receipt = pending.wait()
+            lap("exchange")
             if merge is None:
                 self._optimizer.update(scale)
+                lap("compute")
             else:
                 merge.receive()
                 version = receipt.version
@@ -105,6 +114,7 @@ class Worker:
                     self._count_staleness(max(version - pulled_at - (not overlap), 0))
         if merge is not None and last is not None:
             self._drain(unsent, PushId(generation, self._recipe.first_step + last.number, 1), merge)
+            lap("exchange")
         return last.position if last else None
 
     def evaluate(self, steps: Iterable[Step], measuring: Measuring) -> Metrics:
@@ -114,6 +124,7 @@ class Worker:
         """May be called from another thread, as may `stop`."""
         with self._progress_lock:
             progress = self._progress
+            progress.seconds = self._stopwatch.take()
             self._progress = Progress(Metrics(self._curves), progress.position)
         return progress
 
@@ -153,8 +164,10 @@ class Worker:
 
     def _staged(self, steps: Iterable[Step]) -> Iterator[tuple[Step, Stage]]:
         for step in self._until_stopped(steps):
+            self._stopwatch.lap("data")
             stage = next(self._stages)
             stage.load(step.batch)
+            self._stopwatch.lap("staging")
             yield step, stage
 
     def _compute(self, step: Step, stage: Stage, generation: int, lr_scale: float) -> Push:
@@ -169,6 +182,7 @@ class Worker:
         if self._merge is not None:
             self._optimizer.update(lr_scale)
             self._merge.unmerged_steps += 1
+        self._stopwatch.lap("compute")
         push_id = PushId(generation, number, 0 if self._merge else self._index)
         return Push(push_id, stage.keys, stage.gradients, stage.shows, stage.clicks, lr_scale)
 

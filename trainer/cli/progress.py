@@ -13,6 +13,7 @@ from slotrain.trainer.cli.terminal import console, measures, say
 Status = dict[str, Any]
 
 _LINE_EVERY_S = 5.0
+_ANNOUNCED = {"loading": "loading the data", "waiting": "waiting for the next partition"}
 
 
 def _figures(status: Status) -> str:
@@ -50,12 +51,15 @@ def showing_progress() -> Iterator[Callable[[Status], None]]:
 
 class _PlainLines:
     def __init__(self) -> None:
-        self._due = 0.0
+        self._due, self._state = 0.0, ""
         self._valid: object = None
 
     def __call__(self, status: Status) -> None:
-        if status["state"] == "loading":
-            say("loading the data")
+        state, before = status["state"], self._state
+        self._state = state
+        if state in _ANNOUNCED:
+            if state != before:
+                say(_ANNOUNCED[state])
         elif status["state"] == "training" and _figures(status) and time.monotonic() >= self._due:
             say(f"step {status['step']:,} of {status['expected_steps']:,}: {_figures(status)}")
             self._due = time.monotonic() + _LINE_EVERY_S

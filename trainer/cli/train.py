@@ -42,6 +42,9 @@ def _report(summary: dict[str, Any]) -> list[str]:
         "missing dense values taken as 0": summary["missing_dense_values"],
     }
     lines += [f"  {count:,} {what}" for what, count in asides.items() if count]
+    if summary["bottleneck"]:
+        shares = ", ".join(f"{stage} {share:.0%}" for stage, share in summary["time"].items())
+        lines += [f"time: {shares}", f"  {summary['bottleneck']}"]
     if summary["valid"]:
         lines += terminal.evaluation_lines("validation", summary["valid"])
     return lines

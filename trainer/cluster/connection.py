@@ -60,6 +60,8 @@ def _private() -> Iterator[None]:
         **_QUIET,
         # Despite its name, this is the one switch that keeps a Linux node on loopback.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # Ray lowers its workers' priority, so that any other busy program would starve the job.
+        "RAY_worker_niceness": "0",
         # Without a token Ray would write one into the user's home.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or _TOKEN,

@@ -20,6 +20,7 @@ class Checkpoints:
         self._output, self._keep, self._saved = output, keep, saved
         self._folder = output.folder.follow(CHECKPOINTS)
         self._upload: threading.Thread | None = None
+        self._stored = True
         self.last_step: int | None = None
 
     def folder_of(self, step: int) -> Folder:
@@ -31,6 +32,7 @@ class Checkpoints:
         The checkpoint of the step `pinned` stays, however old.
         """
         self.wait()
+        self._stored = False
         staging = None if self._folder.is_local else tempfile.TemporaryDirectory(prefix="slotrain-")
         if not self._attempt(step, lambda: write(self._emptied(step, staging))):
             return
@@ -46,10 +48,11 @@ class Checkpoints:
         self._upload = threading.Thread(target=upload, name="slotrain-upload")
         self._upload.start()
 
-    def wait(self) -> None:
-        """Let an upload finish."""
+    def wait(self) -> bool:
+        """Let an upload finish, and tell whether the latest checkpoint was stored."""
         if self._upload is not None:
             self._upload.join()
+        return self._stored
 
     def newest_first(self) -> Iterator[Folder]:
         self.wait()
@@ -78,7 +81,7 @@ class Checkpoints:
         return True
 
     def _settle(self, step: int, pinned: int | None) -> None:
-        self.last_step = step
+        self.last_step, self._stored = step, True
         self._saved(step)
         try:
             whole = [self._folder.way_to(folder) for folder in self._output.checkpoints()]

@@ -1,9 +1,11 @@
 """A run's training and validation rows, and the record of the lines that it set aside."""
 
 import dataclasses
+import functools
 import json
 import time
 
+from slotrain.dataset.chunks import Chunk
 from slotrain.dataset.feed import Feed, FeedOptions
 from slotrain.dataset.team import Readers
 from slotrain.trainer.job.identity import without_secrets
@@ -24,7 +26,9 @@ class Feeds:
             max_bad_lines=data.max_bad_lines,
             sample_negatives=data.sample_negatives,
         )
-        self.train = Feed(setup.spec, setup.train_chunks, options, readers)
+        self._open = functools.partial(Feed, setup.spec, options=options, readers=readers)
+        self._chunks, self._follows = setup.train_chunks, job.follow is not None
+        self.train = self._open(self._chunks)
         self.valid: Feed | None = None
         self._opened = [self.train]
         if setup.valid_chunks is not None:
@@ -34,9 +38,7 @@ class Feeds:
 
     def load(self) -> float:
         """Returns the seconds that the training rows took."""
-        began = time.perf_counter()
-        self.train.load()
-        seconds = time.perf_counter() - began
+        seconds = 0.0 if self._follows else self.switch(self._chunks)
         if self.train.options.hold_out:
             self.valid = self.train.held_out()
         elif self.valid is not None:
@@ -46,6 +48,16 @@ class Feeds:
                 for _ in self.valid.shares(self.valid.start(), 1, whole_steps=True)[0]:
                     pass
         return seconds
+
+    def switch(self, chunks: list[Chunk]) -> float:
+        """Train on these chunks from now on. Returns the seconds that loading them took."""
+        if chunks != self._chunks:
+            self.train.close()
+            self._chunks = chunks
+            self.train = self._opened[0] = self._open(chunks)
+        began = time.perf_counter()
+        self.train.load()
+        return time.perf_counter() - began
 
     def record_rejected(self, output: Output) -> None:
         """Add to the file: a resumed queue does not meet the lines behind its position again."""

@@ -1,11 +1,13 @@
 """What decides a run's model, so that a run goes on only as the run that it was."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from slotrain.dataset.sources import list_files
+from slotrain.pserver.snapshots.folder import Folder
 from slotrain.trainer.job.spec import Job
 
 #: They change the speed, or where things are written, and at most the model's rounding.
@@ -17,6 +19,9 @@ _FREE_KEYS = (
     "train.device",
     "data.max_bad_lines",
     "eval.tensorboard",
+    "tables.server_memory_gb",
+    # An operator may have to loosen a gate that holds everything back.
+    "follow",
     # These three are compared by what they lead to.
     "data.train",
     "data.valid",
@@ -42,6 +47,10 @@ def identity_of(job: Job, graph_checksum: str, origin_checksum: str | None) -> d
         "data.train": job.data.train,
         "data.valid": None if isinstance(valid, float) else valid,
     }
+    if job.follow:
+        settings["the followed folder"] = str(
+            Folder(os.path.expanduser(str(paths.pop("data.train"))))
+        )
     identity = {
         "settings": settings,
         "files": {key: list_files(given) if given else [] for key, given in paths.items()},
@@ -69,7 +78,9 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         if old.get(key) != new.get(key) and not _is_worked_out(key, old, new):
             found.append(f"{key} was {_shown(old.get(key))} and is now {_shown(new.get(key))}")
     for key, files in now["files"].items():
-        found += [f"{key}: {change}" for change in _file_changes(before["files"][key], files)]
+        found += [
+            f"{key}: {change}" for change in file_changes(before["files"].get(key, []), files)
+        ]
     if before["init_from"] != now["init_from"]:
         found.append("train.init_from names another model, or its model has changed")
     if not found and before["graph"] != now["graph"]:
@@ -83,7 +94,7 @@ def _is_worked_out(key: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> 
     return follows_workers and None in (old.get(key), new.get(key))
 
 
-def _file_changes(before: list[Any], now: list[Any]) -> list[str]:
+def file_changes(before: list[Any], now: list[Any]) -> list[str]:
     old, new = ({path: version for path, *version in files} for files in (before, now))
     changes = [f"{path} is gone" for path in old if path not in new]
     changes += [f"{path} is new" for path in new if path not in old]

@@ -23,6 +23,17 @@ log = logging.getLogger(__name__)
 _SAMPLED_ROWS = 50_000
 
 
+def with_fitted_transforms(spec: DataSpec, earlier: DataSpec | None) -> DataSpec:
+    """Yesterday's rows and weights mean something only with yesterday's statistics."""
+    before = {(s.name, s.transform, s.width): s for s in earlier.slots} if earlier else {}
+    slots = []
+    for slot in spec.slots:
+        if slot.needs_fitting and (old := before.get((slot.name, slot.transform, slot.width))):
+            slot = dataclasses.replace(slot, mean=old.mean, std=old.std, bounds=old.bounds)
+        slots.append(slot)
+    return spec.model_copy(update={"slots": tuple(slots)})
+
+
 class Origin:
     def __init__(self, place: str, output: str) -> None:
         folder = Folder(os.path.expanduser(place))
@@ -50,20 +61,9 @@ class Origin:
         ]
         self._reported = False
 
-    def with_fitted_transforms(self, spec: DataSpec) -> DataSpec:
-        """Yesterday's rows and weights mean something only with yesterday's statistics."""
-        before = {s.name: s for s in self._model.description.data.slots} if self._model else {}
-        slots = []
-        for slot in spec.slots:
-            old = before.get(slot.name)
-            if (
-                slot.needs_fitting
-                and old
-                and (old.transform, old.width) == (slot.transform, slot.width)
-            ):
-                slot = dataclasses.replace(slot, mean=old.mean, std=old.std, bounds=old.bounds)
-            slots.append(slot)
-        return spec.model_copy(update={"slots": tuple(slots)})
+    @property
+    def data(self) -> DataSpec | None:
+        return self._model.description.data if self._model else None
 
     def load(self, today: saved.Description, parameters: Parameters, feed: Feed) -> DenseState:
         """Fill the tables, and return as much of the dense state as the origin has."""

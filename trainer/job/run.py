@@ -9,11 +9,13 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError, SlotrainError
 from slotrain.pserver.records import TableStats
 from slotrain.trainer.job.crew import Crew, LocalCrew
 from slotrain.trainer.job.curves import check_tensorboard
 from slotrain.trainer.job.feeds import Feeds
+from slotrain.trainer.job.following import Following
 from slotrain.trainer.job.identity import differences, without_secrets
 from slotrain.trainer.job.interrupts import Interrupts
 from slotrain.trainer.job.loading import load_job
@@ -23,6 +25,8 @@ from slotrain.trainer.job.spec import Job
 from slotrain.trainer.job.state import Effort, RunState
 from slotrain.trainer.job.status import Status
 from slotrain.trainer.job.training import Training
+from slotrain.trainer.saved import SavedModel
+from slotrain.trainer.stopwatch import bottleneck, shares_of
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +51,8 @@ def run(job: Job, fresh: bool, watch: Callable[[dict[str, Any]], None] = lambda 
     interrupts = Interrupts()
     with interrupts.handled(), contextlib.ExitStack() as stack:
         check_tensorboard(job)
-        setup, output = Setup(job), Output(job.output)
+        output = Output(job.output)
+        setup = Setup(job, _followed_data(output) if job.follow and not fresh else None)
         identity = setup.identity()
         stack.enter_context(output.locked())
         if fresh or not output.holds_work():
@@ -55,7 +60,9 @@ def run(job: Job, fresh: bool, watch: Callable[[dict[str, Any]], None] = lambda 
             stack.enter_context(output.starting_over(identity))
         else:
             _refuse_another_job(output, identity)
-            if finished := output.read_json(SUMMARY):
+            if job.follow:
+                output.folder.remove(SUMMARY)
+            elif finished := output.read_json(SUMMARY):
                 log.info("the run in %s has finished already; --fresh starts over", output.folder)
                 return dict(finished)
             effort = Effort.from_status(output.read_json(STATUS))
@@ -65,7 +72,8 @@ def run(job: Job, fresh: bool, watch: Callable[[dict[str, Any]], None] = lambda 
             status.others = crew.processes
             job = setup.resolved(crew.cores(), effort.workers)
             _write_job(output, job)
-            training = Training(job, setup, crew, feeds, output, status, interrupts, effort)
+            loop = Following if job.follow else Training
+            training = loop(job, setup, crew, feeds, output, status, interrupts, effort)
             tables = _train(job, setup, crew, feeds, status, training)
             summary = _summary(job, training.state, effort, tables)
             output.finish(summary)
@@ -95,7 +103,7 @@ def _train(
     crew.launch(recipe, config)
     feeds.train.warm_up()
     status.update(state="loading")
-    training.effort.load_seconds = feeds.load()
+    training.effort.load_seconds = feeds.load() or training.effort.load_seconds
     while True:
         try:
             crew.connect()
@@ -103,6 +111,13 @@ def _train(
             return crew.parameters.stats()
         except SlotrainError as failure:
             training.prepare_rollback(failure)
+
+
+def _followed_data(output: Output) -> DataSpec | None:
+    for folder in output.checkpoints():
+        with contextlib.suppress(InputError):
+            return SavedModel(folder).description.data
+    return None
 
 
 def _refuse_another_job(output: Output, identity: dict[str, Any]) -> None:
@@ -138,6 +153,10 @@ def _summary(job: Job, state: RunState, effort: Effort, tables: dict[str, TableS
         "workers": effort.workers,
         "missing_dense_values": missing_dense,
     }
+    summary["time"] = shares = shares_of(effort.seconds)
+    summary["bottleneck"] = bottleneck(shares, job.cluster is not None, job.train.mode == "async")
+    if job.follow:
+        summary["partitions"] = state.partitions
     if job.train.early_stopping:
         summary["best_step"] = state.best_step
     if job.train.mode == "async":

@@ -5,7 +5,8 @@ import logging
 import math
 from typing import Any
 
-from slotrain.dataset.chunks import list_chunks
+from slotrain.dataset.chunks import Chunk, list_chunks
+from slotrain.dataset.spec import DataSpec
 from slotrain.dataset.transforms import fit_transforms
 from slotrain.errors import InputError, suggest
 from slotrain.pserver.config import StoreConfig, TableConfig, TableSettings
@@ -14,7 +15,8 @@ from slotrain.trainer.graph.plan import parameter_offsets
 from slotrain.trainer.graph.trace import trace
 from slotrain.trainer.job.identity import identity_of
 from slotrain.trainer.job.model_function import find_model
-from slotrain.trainer.job.origin import Origin
+from slotrain.trainer.job.origin import Origin, with_fitted_transforms
+from slotrain.trainer.job.partitions import Partitions
 from slotrain.trainer.job.spec import PROCESSES_MAX, Job
 from slotrain.trainer.metrics.metrics import Measuring
 from slotrain.trainer.saved import Description, checksum
@@ -29,12 +31,19 @@ _LOCAL_TIMEOUT_S = 86_400.0
 
 
 class Setup:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, followed: DataSpec | None = None) -> None:
+        """`followed` is the data of a follow job's checkpoint: its first partition may be gone."""
         self.job, data = job, job.data
         _check_device(job)
         self.origin = Origin(job.train.init_from, job.output) if job.train.init_from else None
-        spec = self.origin.with_fitted_transforms(data.spec) if self.origin else data.spec
-        self.train_chunks = self._chunks("train", data.train)
+        spec = with_fitted_transforms(data.spec, followed or (self.origin and self.origin.data))
+        self.partitions = Partitions(str(data.train)) if job.follow else None
+        paths = data.train
+        if job.follow and self.partitions:
+            waits = not followed or any(slot.needs_fitting for slot in spec.slots)
+            seconds = job.follow.poll_seconds, job.follow.idle_seconds
+            paths = self.partitions.first_files(*seconds) if waits else []
+        self.train_chunks = self._chunks("train", paths)
         self.valid_chunks = None
         if not isinstance(data.valid, float | None):
             self.valid_chunks = self._chunks("valid", data.valid)
@@ -111,7 +120,7 @@ class Setup:
             budget_bytes=math.ceil(budget_gb * 2**30) if budget_gb else None,
         )
 
-    def _chunks(self, key: str, paths: str | list[str]) -> Any:
+    def _chunks(self, key: str, paths: str | list[str]) -> list[Chunk]:
         try:
             return list_chunks(self.job.data.spec, paths)
         except InputError as error:

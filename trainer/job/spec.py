@@ -1,5 +1,6 @@
 """Every key of a job file, with its default."""
 
+import math
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import ConfigDict, Field, create_model, field_validator, model_validator
@@ -128,6 +129,33 @@ class Checkpointing(Settings):
     keep: Count = Field(2, description="How many checkpoints stay.")
 
 
+class Gate(Settings):
+    """Bounds on the first label's measures, outside which an update is held back."""
+
+    min_auc: float = Field(0.5, ge=0, le=1, description="The lowest AUC that passes.")
+    max_auc_drop: float = Field(
+        0.05, ge=0, le=1, description="How far AUC may fall from the last accepted partition's."
+    )
+    min_calibration: float = Field(0.5, ge=0, description="Predicted over actual clicks.")
+    max_calibration: float = Field(2.0, gt=0, description="Predicted over actual clicks.")
+    rewind: bool = Field(True, description="Whether a held-back partition is also unlearnt.")
+
+
+class Follow(Settings):
+    """`data.train` is then a folder, and each folder in it with a `_SUCCESS` is a partition."""
+
+    poll_seconds: float = Field(30.0, gt=0, description="How often to look for partitions.")
+    idle_minutes: float | None = Field(
+        None, ge=0, description="Finish after this long with no new partition."
+    )
+    full_every: Count = Field(24, description="One update in this many is a full model.")
+    gate: Gate | None = Gate()
+
+    @property
+    def idle_seconds(self) -> float:
+        return math.inf if self.idle_minutes is None else 60 * self.idle_minutes
+
+
 class Needs(Settings):
     """What Ray reserves for each process of a role."""
 
@@ -169,6 +197,7 @@ class Job(Settings):
     eval: Evaluation = Evaluation()
     checkpoint: Checkpointing = Checkpointing()
     cluster: Cluster | None = None
+    follow: Follow | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -188,6 +217,14 @@ class Job(Settings):
         stopping = self.train.early_stopping
         if stopping and stopping.metric == "gauc" and not self.eval.group_by:
             raise ValueError("early stopping by gauc needs eval.group_by")
+        return self
+
+    @model_validator(mode="after")
+    def _can_follow(self) -> Self:
+        if self.follow and not isinstance(self.data.train, str):
+            raise ValueError("follow watches one folder, so data.train cannot be a list")
+        if self.follow and (isinstance(self.data.valid, float) or self.train.early_stopping):
+            raise ValueError("follow cannot hold out a share of the rows, or stop early")
         return self
 
     def to_json(self) -> dict[str, Any]:

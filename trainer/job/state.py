@@ -8,6 +8,7 @@ from slotrain.dataset.feed import Position
 from slotrain.errors import InputError
 from slotrain.trainer.job.spec import EarlyStopping
 from slotrain.trainer.metrics.labels import Report
+from slotrain.trainer.worker import Progress
 
 _LOWER_IS_BETTER = ("logloss", "rmse")
 
@@ -28,6 +29,14 @@ class RunState:
     staleness_steps: int = 0
     staleness_sum: int = 0
     staleness_max: int = 0
+    #: Follow mode: a record of each partition that is done, and of the one in training.
+    partitions: list[dict[str, Any]] = field(default_factory=list)
+    partition: dict[str, Any] | None = None
+
+    @property
+    def pinned_step(self) -> int | None:
+        """The checkpoint that the run may yet return to."""
+        return self.partition["first_step"] if self.partition else self.best_step
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"position": self.position.to_json()}
@@ -35,6 +44,13 @@ class RunState:
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "RunState":
         return cls(**content | {"position": Position.from_json(content["position"])})
+
+    def note_progress(self, progress: Progress) -> None:
+        if progress.position and progress.position.step > self.position.step:
+            self.position = progress.position
+        self.staleness_steps += progress.steps
+        self.staleness_sum += progress.staleness_sum
+        self.staleness_max = max(self.staleness_max, progress.staleness_max)
 
     def note_evaluation(self, report: Report, stopping: EarlyStopping | None) -> None:
         self.valid, self.valid_step = report, self.position.step
@@ -58,6 +74,8 @@ class Effort:
     workers: int | None = None
     load_seconds: float = 0.0
     train_seconds: float = 0.0
+    #: The workers' time, by stage.
+    seconds: dict[str, float] = field(default_factory=dict)
     restarts: int = 0
     replayed: int = 0
     #: For each rollback, from noticing the failure until training can go on.

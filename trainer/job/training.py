@@ -15,11 +15,13 @@ from typing import Any
 from slotrain.dataset.feed import Feed
 from slotrain.errors import InputError, SlotrainError
 from slotrain.pserver.snapshots.folder import Folder
+from slotrain.trainer.job import pace
 from slotrain.trainer.job.checkpoints import Checkpoints
 from slotrain.trainer.job.crew import Crew
 from slotrain.trainer.job.curves import Curves
 from slotrain.trainer.job.feeds import Feeds
 from slotrain.trainer.job.interrupts import Interrupted, Interrupts
+from slotrain.trainer.job.live_model import LiveModel
 from slotrain.trainer.job.output import MODEL, Output
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.job.spec import Job
@@ -27,14 +29,12 @@ from slotrain.trainer.job.state import Effort, RunState
 from slotrain.trainer.job.status import Status
 from slotrain.trainer.metrics.labels import Report
 from slotrain.trainer.metrics.metrics import Metrics
-from slotrain.trainer.network import DenseState
-from slotrain.trainer.saved import SavedModel, save_model
+from slotrain.trainer.saved import SavedModel
+from slotrain.trainer.stopwatch import added
 from slotrain.trainer.worker import Progress
 
 log = logging.getLogger(__name__)
 
-_STRETCH_S = 1.0
-_FIRST_STRETCH_STEPS = 16
 #: A point of the training curve covers this share of the steps so far, so that files stay small.
 _CURVE_SHARE = 0.02
 
@@ -55,7 +55,7 @@ class Training:
         self._job, self._setup, self._crew, self._feeds = job, setup, crew, feeds
         self._output, self._status, self._interrupts = output, status, interrupts
         self.effort, self._clock = effort, clock
-        self._is_async = job.train.mode == "async"
+        self._model = LiveModel(setup, crew)
         self._checkpoints = Checkpoints(
             output, job.checkpoint.keep, lambda step: status.update(checkpoint_step=step)
         )
@@ -63,7 +63,8 @@ class Training:
         self.state = RunState()
         self._generation = 0
         self._restarts_before = effort.restarts
-        self._unplotted: Metrics | None = None
+        self._unplotted: list[Metrics] = []
+        self._epoch_stop, self._expected_steps = job.train.epochs, 0
         self._plotted_step = self._saved_step = 0
         self._saved_at = clock()
         self._trained_at: float | None = None
@@ -92,7 +93,7 @@ class Training:
         for folder in self._checkpoints.newest_first():
             try:
                 checkpoint = SavedModel(folder)
-                dense = self._load(checkpoint)
+                self._model.load(checkpoint)
             except InputError as damage:
                 self._checkpoints.discard(folder, damage)
                 continue
@@ -102,14 +103,9 @@ class Training:
             break
         else:
             self.state, self._checkpoints.last_step = RunState(), None
-            setup, parameters = self._setup, self._crew.parameters
-            parameters.clear()
-            dense = DenseState({})
-            if setup.origin:
-                dense = setup.origin.load(setup.description, parameters, self._feeds.train)
+            self._model.start(self._feeds.train)
         position = self.state.position
-        self._install(dense)
-        self._crew.parameters.start_at(self._generation, self._setup.first_step + position.step)
+        self._open_step()
         undone = max(self.effort.rows_reached - position.ledger.trained, 0)
         self.effort.replayed += undone
         self.effort.rows_reached = position.ledger.trained
@@ -120,58 +116,56 @@ class Training:
             self.effort.recovery_seconds.append(round(self._clock() - self._failed_at, 3))
             self._failed_at = None
         self._curves.restart(self.state.curves)
-        self._unplotted, self._saved_at = None, self._clock()
+        self._unplotted, self._saved_at = [], self._clock()
         self._plotted_step = self._saved_step = position.step
         self._tell("training", checkpoint_step=self._checkpoints.last_step)
 
-    def _load(self, model: SavedModel) -> DenseState:
-        dense = model.dense_state()
-        self._crew.parameters.load(model.tables)
-        return dense
-
-    def _install(self, dense: DenseState) -> None:
-        weights = self._crew.call_all("restore", dense)[0]
-        if self._is_async:
-            self._crew.parameters.set_dense(weights)
+    def _open_step(self) -> None:
+        step = self._setup.first_step + self.state.position.step
+        self._crew.parameters.start_at(self._generation, step)
 
     def _train(self) -> None:
+        self._train_epochs(self._job.train.epochs)
+
+    def _train_epochs(self, stop: int) -> None:
+        """Go on until the epoch of this number would start."""
+        self._epoch_stop = stop
         feed, crew = self._feeds.train, self._crew
         while not self._is_over():
-            shares = feed.shares(self.state.position, crew.workers, whole_steps=self._is_async)
+            position = self.state.position
+            epoch_steps = -(-feed.expected_rows() // self._job.train.batch_size)
+            done = position.row // self._job.train.batch_size
+            self._expected_steps = position.step - done + (stop - position.epoch) * epoch_steps
+            shares = feed.shares(position, crew.workers, self._job.train.mode == "async")
             crew.call("begin", {index: (share,) for index, share in enumerate(shares)})
-            epoch = self.state.position.epoch
-            while self.state.position.epoch == epoch and not self._is_over():
+            while self.state.position.epoch == position.epoch and not self._is_over():
                 self._stretch(feed)
-                self._between_stretches(epoch_ended=self.state.position.epoch > epoch)
+                self._between_stretches(epoch_ended=self.state.position.epoch > position.epoch)
 
     def _is_over(self) -> bool:
         train, state = self._job.train, self.state
         stopping = train.early_stopping
         return (
-            state.position.epoch >= train.epochs
+            state.position.epoch >= self._epoch_stop
             or (train.max_steps is not None and state.position.step >= train.max_steps)
             or (stopping is not None and state.evaluations_since_best >= stopping.patience)
         )
 
     def _stretch(self, feed: Feed) -> None:
-        state, workers = self.state, self._crew.workers
-        first, stop = state.position.step, self._stretch_end()
-        arguments = {}
-        for index in range(workers):
-            own = range(first + (index - first) % workers, stop, workers)
-            arguments[index] = len(own) if self._is_async else stop - first, self._generation
+        job, state, workers = self._job, self.state, self._crew.workers
+        first = state.position.step
+        stop = pace.stretch_end(job, workers, first, self._steps_per_s)
+        arguments = {
+            index: (pace.steps_of(job, workers, index, first, stop), self._generation)
+            for index in range(workers)
+        }
         began = self._clock()
         reports: list[Progress] = self._crew.call("train", arguments)
         now = self._clock()
         for report in reports:
-            if report.position and report.position.step > state.position.step:
-                state.position = report.position
-            self._unplotted = (
-                report.metrics.merge(self._unplotted) if self._unplotted else report.metrics
-            )
-            state.staleness_steps += report.steps
-            state.staleness_sum += report.staleness_sum
-            state.staleness_max = max(state.staleness_max, report.staleness_max)
+            state.note_progress(report)
+            self._unplotted.append(report.metrics)
+        self.effort.seconds = added(self.effort.seconds, *(report.seconds for report in reports))
         if state.position.step > first:
             self.effort.train_seconds += now - (self._trained_at or began)
             self._trained_at = now
@@ -179,17 +173,6 @@ class Training:
         if state.position.step < stop:
             state.position = feed.end_of_epoch()
         self.effort.rows_reached = state.position.ledger.trained
-
-    def _stretch_end(self) -> int:
-        job, step, workers = self._job, self.state.position.step, self._crew.workers
-        # Many workers lose more by meeting. Early stretches are short, for the curve's sake.
-        steps = self._steps_per_s * _STRETCH_S * max(1, workers / 8) or math.inf
-        least = workers if self._is_async else 1
-        steps = max(least, int(min(steps, max(_FIRST_STRETCH_STEPS * least, step // 2))))
-        ends = [step + steps - steps % least, job.train.max_steps]
-        for period in job.eval.every_steps, job.checkpoint.every_steps:
-            ends.append(period and (step // period + 1) * period)
-        return min(filter(None, ends))
 
     def _between_stretches(self, epoch_ended: bool) -> None:
         job, state = self._job, self.state
@@ -202,24 +185,30 @@ class Training:
         minutes = job.checkpoint.every_minutes or math.inf
         checkpoint_due = (
             self._interrupts.asked
-            or (is_multiple(job.checkpoint.every_steps) and step > self._saved_step)
+            or is_multiple(job.checkpoint.every_steps)
             or self._clock() - self._saved_at >= 60 * minutes
         )
         if evaluation_due or checkpoint_due or step - self._plotted_step >= _CURVE_SHARE * step:
             self._plot()
         self._tell("training")
-        if (evaluation_due and self._evaluate() and state.best_step == step) or checkpoint_due:
+        is_best = evaluation_due and self._evaluate() and state.best_step == step
+        if is_best or (checkpoint_due and step > self._saved_step):
             self._checkpoint()
         if self._interrupts.asked and not self._is_over():
-            self._checkpoints.wait()
-            saved = self._checkpoints.last_step
-            kept = "nothing is saved" if saved is None else f"step {saved:,} is saved"
-            raise Interrupted(f"stopped at step {step:,}; {kept}, and the same command goes on")
+            raise self._interrupted()
+
+    def _interrupted(self) -> Interrupted:
+        self._checkpoints.wait()
+        step, saved = self.state.position.step, self._checkpoints.last_step
+        kept = "nothing is saved" if saved is None else f"step {saved:,} is saved"
+        return Interrupted(f"stopped at step {step:,}; {kept}, and the same command goes on")
 
     def _plot(self) -> None:
-        if self._unplotted is not None and self._unplotted.rows:
-            self._record("train", self._unplotted.report())
-        self._unplotted, self._plotted_step = None, self.state.position.step
+        if any(metrics.rows for metrics in self._unplotted):
+            keys = sum(table.keys for table in self._crew.parameters.stats().values())
+            report = functools.reduce(Metrics.merge, self._unplotted).report()
+            self._record("train", report | {"keys": keys})
+        self._unplotted, self._plotted_step = [], self.state.position.step
 
     def _record(self, split: str, report: Report) -> None:
         position = self.state.position
@@ -238,29 +227,14 @@ class Training:
 
     def _evaluate(self) -> bool:
         """Whether there was anything new to evaluate."""
-        feed, crew, state = self._feeds.valid, self._crew, self.state
+        feed, state = self._feeds.valid, self.state
         if feed is None or state.valid_step == state.position.step:
             return False
         self._tell("evaluating")
-        # Every worker scores with the model as it would be saved, running statistics included.
-        if crew.workers > 1 or self._is_async:
-            crew.call_all("restore", DenseState(self._dense_state().parameters))
-        shares = feed.shares(feed.start(), crew.workers, whole_steps=True)
-        measuring = self._setup.measuring
-        parts = crew.call("evaluate", {i: (share, measuring) for i, share in enumerate(shares)})
-        report = functools.reduce(Metrics.merge, parts).report()
+        report = self._model.measure(feed, self._setup.measuring)
         state.note_evaluation(report, self._job.train.early_stopping)
         self._record("valid", report)
         return True
-
-    def _dense_state(self) -> DenseState:
-        weights = self._crew.parameters.get_dense() if self._is_async else None
-        state: DenseState = self._crew.call("dense_state", {0: (weights,)})[0]
-        return state
-
-    def _save(self, folder: Folder, step: int, run: dict[str, Any] | None) -> None:
-        steps, description = self._setup.first_step + step, self._setup.description
-        save_model(folder, description, steps, self._dense_state(), self._crew.parameters, run)
 
     def _checkpoint(self) -> None:
         state, step = self.state, self.state.position.step
@@ -268,9 +242,9 @@ class Training:
 
         def write(folder: Folder) -> None:
             self._feeds.record_rejected(self._output)
-            self._save(folder, step, state.to_json())
+            self._model.save(folder, step, state.to_json())
 
-        self._checkpoints.save(step, write, pinned=state.best_step)
+        self._checkpoints.save(step, write, pinned=state.pinned_step)
         self._saved_step, self._saved_at = step, self._clock()
 
     def _finish(self) -> None:
@@ -283,20 +257,19 @@ class Training:
         if state.best_step is not None and state.best_step != step:
             log.info("keeping the best model, that of step %s", f"{state.best_step:,}")
             step = state.best_step
-            self._install(self._load(SavedModel(self._checkpoints.folder_of(step))))
+            self._model.load(SavedModel(self._checkpoints.folder_of(step)))
         self._feeds.record_rejected(self._output)
-        self._save(self._output.folder.follow(MODEL), step, None)
+        self._model.save(self._output.folder.follow(MODEL), step)
         self._tell("saving")
 
     def _tell(self, activity: str, **fields: Any) -> None:
-        train, position = self._job.train, self.state.position
+        position, last_step = self.state.position, self._job.train.max_steps
         self.effort.restarts = self._restarts_before + self._crew.restarts
-        steps = train.epochs * -(-self._feeds.train.expected_rows() // train.batch_size)
-        steps = steps if train.max_steps is None else min(steps, train.max_steps)
+        steps = position.step if self._is_over() else max(self._expected_steps, position.step)
         self._status.update(
             state=activity,
             step=position.step,
-            expected_steps=position.step if self._is_over() else max(steps, position.step),
+            expected_steps=steps if last_step is None else min(steps, last_step),
             rows_trained=position.ledger.trained,
             **dataclasses.asdict(self.effort),
             **fields,

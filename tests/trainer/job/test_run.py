@@ -221,3 +221,9 @@ def test_tensorboard_gets_the_curves(train, tmp_path):
     (events,) = contents(tmp_path / "run/tensorboard").values()
     assert b"valid/auc" in events
     assert b"train/loss" in events
+
+
+def test_a_slow_reader_is_named_as_the_bottleneck(train):
+    summary = train("data.dataset=queue", "data.pipe_command=sleep 1; cat", "data.valid=null")
+    assert sum(summary["time"].values()) == pytest.approx(1)
+    assert "waiting for data" in summary["bottleneck"]

@@ -1,0 +1,138 @@
+import shutil
+
+import pytest
+
+from slotrain import InputError, run_job
+from slotrain.trainer.job.loading import load_job
+from slotrain.trainer.job.run import run
+from slotrain.trainer.saved import SavedModel
+from tests.support.jobs import contents
+
+ROWS = 1000
+
+
+class CrashError(Exception):
+    pass
+
+
+@pytest.fixture
+def job(tmp_path):
+    (tmp_path / "days").mkdir()
+    slots = [
+        {"name": "y", "kind": "label"},
+        {"name": "x", "kind": "dense", "transform": "standardize"},
+        {"name": "site", "kind": "sparse"},
+        {"name": "day", "kind": "sparse"},
+    ]
+    return {
+        "output": tmp_path / "run",
+        "data": {"train": tmp_path / "days", "slots": slots},
+        "model": {"name": "lr"},
+        "train": {"batch_size": 50, "workers": 2},
+        "follow": {"idle_minutes": 0, "full_every": 3},
+        "checkpoint": {"every_steps": 7, "keep": 1},
+    }
+
+
+@pytest.fixture
+def arrive(tmp_path):
+    def write(day, flipped=False, finished=True):
+        folder = tmp_path / "days" / f"day={day}"
+        folder.mkdir(exist_ok=True)
+        lines = (
+            f"1 {int((n % 5 < 2) != flipped)} 1 {n % 3 + day} 1 {n % 5} 1 {day}\n"
+            for n in range(ROWS)
+        )
+        (folder / "part-0").write_text("".join(lines))
+        if finished:
+            (folder / "_SUCCESS").touch()
+        return folder
+
+    return write
+
+
+def fates(summary):
+    return [(record["name"], record["published"]) for record in summary["partitions"]]
+
+
+def test_each_finished_partition_is_measured_trained_and_published_once(job, arrive, tmp_path):
+    first = arrive(1)
+    arrive(2, finished=False)
+    arrive(3)
+    assert fates(run_job(job)) == [("day=1", "full-000000"), ("day=3", "delta-000001")]
+    shutil.rmtree(first)
+    arrive(2)
+    arrive(4)
+    summary = run_job(job)
+    assert fates(summary)[2:] == [("day=2", "delta-000002"), ("day=4", "full-000003")]
+    assert summary["rows"]["read"] == summary["rows"]["trained"] == 4 * ROWS
+    assert [record["before"] and record["before"]["auc"] for record in summary["partitions"]] == [
+        None,
+        1,
+        1,
+        1,
+    ]
+    assert contents(tmp_path / "run/published/full-000003") == contents(tmp_path / "run/model")
+
+
+def test_a_partition_that_arrives_while_it_waits_is_taken(job, arrive):
+    arrive(1)
+
+    def watch(status):
+        if status["state"] == "waiting":
+            arrive(2)
+
+    overrides = "follow.idle_minutes=0.03", "follow.poll_seconds=0.1"
+    assert len(run(load_job(job, overrides), False, watch)["partitions"]) == 2
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_flipped_labels_are_held_back_and_unlearnt(job, arrive, tmp_path, caplog, mode):
+    for day in 1, 2, 3:
+        arrive(day, flipped=day == 2)
+    summary = run_job(job, [f"train.mode={mode}"])
+    assert fates(summary) == [("day=1", "full-000000"), ("day=2", None), ("day=3", "delta-000001")]
+    assert "day=2 is held back, and unlearnt: AUC on the partition" in caplog.text
+    assert (summary["rows"]["trained"], summary["rows"]["held_out"]) == (2 * ROWS, ROWS)
+    assert summary["tables"]["linear/day"]["keys"] == 2
+    if mode == "sync":
+        shutil.rmtree(tmp_path / "days/day=2")
+        run_job(job, [f"output={tmp_path / 'spared'}"])
+        weights = (SavedModel(tmp_path / name).weights() for name in ("run", "spared"))
+        assert len({str(own) for own in weights}) == 1
+
+
+def test_validation_data_guards_even_the_first_update(job, arrive):
+    arrive(1, flipped=True)
+    summary = run_job(job, [f"data.valid={arrive(2)}", "follow.gate.rewind=false"])
+    assert "AUC on data.valid" in summary["partitions"][0]["held_back"][0]
+    assert summary["rows"]["trained"] == 2 * ROWS
+
+
+def test_a_restart_at_any_point_neither_skips_nor_repeats(job, arrive, tmp_path):
+    for day in 1, 2, 3:
+        arrive(day, flipped=day == 2)
+    undisturbed, seen = run_job(job, [f"output={tmp_path / 'undisturbed'}"]), set()
+
+    def crash_at_each_new_point(status):
+        point = status["state"], status["step"], status["checkpoint_step"]
+        if status["state"] in ("saving", "loading") and point not in seen:
+            seen.add(point)
+            raise CrashError
+
+    summary = None
+    while summary is None:
+        try:
+            summary = run(load_job(job), False, crash_at_each_new_point)
+        except CrashError:
+            continue
+    assert len(seen) > 15
+    assert summary["partitions"] == undisturbed["partitions"]
+    assert contents(tmp_path / "run/published") == contents(tmp_path / "undisturbed/published")
+
+
+def test_a_folder_with_no_partition_is_named(job, tmp_path):
+    with pytest.raises(InputError, match=r"no folder in .*days has data and a _SUCCESS"):
+        run_job(job)
+    with pytest.raises(InputError, match="follow needs a folder"):
+        run_job(job, [f"data.train={tmp_path / 'dyas'}"])

@@ -1,0 +1,53 @@
+"""The finished partitions of a watched folder."""
+
+import logging
+import os
+import posixpath
+import time
+
+from slotrain.dataset.sources import list_files
+from slotrain.errors import InputError
+from slotrain.pserver.snapshots.folder import Folder
+
+log = logging.getLogger(__name__)
+
+_MARK = "_SUCCESS"
+
+
+class Partitions:
+    def __init__(self, place: str) -> None:
+        self._folder = Folder(os.path.expanduser(place))
+        if self._folder.is_local and not os.path.isdir(self._folder):
+            raise InputError(f"data.train: follow needs a folder, and {self._folder} is none")
+
+    def finished(self) -> list[str]:
+        """By name. One that holds others, as a day holds its hours, is no partition itself."""
+        names = {
+            posixpath.dirname(path)
+            for path in self._folder.files()
+            if posixpath.basename(path) == _MARK
+        }
+        holders = {name[:at] for name in names for at, sign in enumerate(name) if sign == "/"}
+        return sorted(name for name in names - holders if name and not _is_hidden(name))
+
+    def files(self, name: str) -> list[str]:
+        folder = self._folder.follow(name)
+        if all(map(_is_hidden, folder.files())):
+            return []
+        return [file.path for file in list_files(os.fspath(folder)) if file.size_bytes]
+
+    def first_files(self, poll_s: float, idle_s: float) -> list[str]:
+        """Wait for a partition that has any."""
+        deadline, told = time.monotonic() + idle_s, False
+        while not (files := next(filter(None, map(self.files, self.finished())), None)):
+            if time.monotonic() >= deadline:
+                raise InputError(f"data.train: no folder in {self._folder} has data and a {_MARK}")
+            if not told:
+                log.info("waiting for a folder with a %s in %s", _MARK, self._folder)
+            told = True
+            time.sleep(poll_s)
+        return files
+
+
+def _is_hidden(path: str) -> bool:
+    return any(part.startswith(("_", ".")) for part in path.split("/"))
