@@ -13,14 +13,17 @@ data:
     - {name: "I{1..13}", kind: dense, transform: log1p}
     - {name: "C{1..26}", kind: sparse}
     # Each count once more, as the key of its bucket.
-    - {name: "B{1..13}", kind: sparse, column: "I{1..13}", transform: bucketize, quantiles: 16}
+    - {name: "B{1..13}", kind: sparse, column: "I{1..13}", transform: bucketize, quantiles: 48}
 model:
   name: dcn_v2
-  embedding_dim: 8
-  cross_layers: 3
-  hidden: [256, 128]
+  embedding_dim: 16
+  cross_layers: 1
+  hidden: [128, 64]
 train:
   epochs: 1
   batch_size: 512
-  optimizer: {name: adam, lr: 0.001}
-  sparse_optimizer: {name: rowwise_adagrad, lr: 0.1}
+  optimizer: {name: adam, lr: 0.002}
+  sparse_optimizer: {name: adagrad, lr: 0.1, initial_accumulator: 1.0e-7}
+  schedule: {decay: linear, decay_steps: 215}  # set this to your rows over batch_size
+tables:
+  init_range: 0.001
