@@ -79,11 +79,11 @@ def padded(text: bytes) -> U8:
     return np.frombuffer(bytearray(text + bytes(PADDING_BYTES)), np.uint8)
 
 
-def lines_of(text: bytes, path: str = "") -> Lines:
+def lines_of(text: bytes) -> Lines:
     """The lines of some text that is already in memory."""
     whole = padded(text + b"\n")
     breaks = find_line_breaks(whole, len(text) + 1)
-    return _cut(whole, breaks, np.arange(len(breaks)), Chunk(path, 0, len(text)))
+    return _cut(whole, breaks, np.arange(len(breaks)), Chunk("", 0, len(text)))
 
 
 def _cut(text: U8, breaks: I64, places: I64, chunk: Chunk) -> Lines:
@@ -153,9 +153,9 @@ def read_lines(
 
 
 def read_head(chunk: Chunk) -> Lines:
-    """The first lines of the plain file that a range belongs to."""
+    """The first filled lines of the plain file that a range belongs to."""
     with contextlib.closing(read_lines(replace(chunk, start=0, stop=None))) as blocks:
-        return next(blocks, lines_of(b"", chunk.path))
+        return next(filter(len, map(Lines.filled, blocks)), lines_of(b"")[:0])
 
 
 def _refuse_other_kinds(head: bytes, path: str) -> None:

@@ -46,8 +46,8 @@ class Chunk:
 def list_files(paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> list[File]:
     """The files that the paths name, in the order given, and by name within each path."""
     files: list[File] = []
-    for path in map(os.fspath, [paths] if isinstance(paths, str | os.PathLike) else paths):
-        path = path.removeprefix("file://")
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = os.fspath(given).removeprefix("file://")
         with explained(path):
             found = sorted(_list_remote(path) if _URL.match(path) else _list_local(path))
         if not found:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slotrain._native import F32, I32, I64, U8, U64
 from slotrain.dataset.batch import Batch, Column, Ragged, take_column
@@ -56,6 +57,10 @@ def key_of_text(text: str) -> int:
     return int(key_of_span(padded(encoded), 0, len(encoded)))
 
 
+def padding_keys(spec: DataSpec) -> U64:
+    return np.array([] if spec.padding_key is None else [spec.padding_key % 2**64], np.uint64)
+
+
 class _Pass:
     """One run of the kernel, for some slots."""
 
@@ -64,12 +69,11 @@ class _Pass:
         spec: DataSpec,
         sources: Mapping[str, Source],
         actions: Sequence[tuple[Slot, Action]],
-        padding_key: int | None = None,
     ) -> None:
         self._slots = [slot for slot, _ in actions]
         self._encodings = [sources[slot.name].encoding for slot in self._slots]
         self._point = ord(spec.decimal)
-        self._padding = np.array([] if padding_key is None else [padding_key % 2**64], np.uint64)
+        self._padding = padding_keys(spec)
         self._columns = self._lists = 0
         targets = []
         bounds: list[float] = []
@@ -105,7 +109,7 @@ class _Pass:
             )
             self._columns += slot.width * (action >= Action.NUMBER)
             self._lists += action < Action.NUMBER
-        self._targets = np.array(targets, TARGET)
+        self.targets = np.array(targets, TARGET)
         self._bounds = np.array(bounds, np.float64)
         self._positives = np.array(positives, np.uint64)
 
@@ -117,7 +121,7 @@ class _Pass:
             keys, faults = np.empty(room, np.uint64), cells.faults.copy()
             numbers = np.full((rows, self._columns), np.nan, np.float32)
             count = read_values(
-                *(cells.text, cells.edges, cells.ranges, self._targets, self._bounds),
+                *(cells.text, cells.edges, cells.ranges, self.targets, self._bounds),
                 *(self._positives, self._padding, self._point, ROW_KEYS_MAX),
                 *(keys, offsets, numbers, faults),
             )
@@ -169,7 +173,7 @@ class Converter:
         actions = [
             (slot, _action(slot, sources[slot.name])) for slot in (*self._numeric, *layout.sparse)
         ]
-        self._main = _Pass(spec, sources, actions, spec.padding_key)
+        self._main = _Pass(spec, sources, actions)
         extras = [(slot, Action.SPAN) for slot in layout.ids]
         extras += [
             (slot, Action.FLOAT_BITS)
@@ -190,14 +194,34 @@ class Converter:
         self._mean = np.array([x for s in layout.dense for x in s.mean or [0] * s.width], float)
         self._std = np.array([x for s in layout.dense for x in s.std or [1] * s.width], float)
 
+    def plain_columns(self) -> dict[str, int] | None:
+        """Each numeric slot's first column, if every slot holds just keys or just numbers."""
+        targets = self._main.targets
+        if self._extras or not targets["shortcut"].all():
+            return None
+        return {
+            slot.name: int(at) for slot, at in zip(self._numeric, targets["column"], strict=False)
+        }
+
     def __call__(self, cells: Cells, rejections: dict[int, Rejection]) -> Converted:
         """`rejections` explains the faults that the cells came with, and gains the others."""
-        layout = self._layout
         keys, offsets, numbers = self._main.run(cells, rejections)
         extras = {
             slot.name: _extra(slot, cells.text, Ragged(*run.run(cells, rejections)[:2]), rejections)
             for slot, run in self._extras
         }
+        return self.finish(keys, offsets, numbers, extras, rejections)
+
+    def finish(
+        self,
+        keys: U64,
+        offsets: I32,
+        numbers: F32,
+        extras: dict[str, Column],
+        rejections: dict[int, Rejection],
+    ) -> Converted:
+        """Check and transform values that have been read, laid out as `read_values` does."""
+        layout = self._layout
         if self._checks:
             refuse_numbers(numbers, self._numeric, rejections)
         labels_end = layout.dense_width + len(layout.labels)
@@ -259,7 +283,7 @@ def _extra(slot: Slot, text: U8, found: Ragged, rejections: dict[int, Rejection]
     return integers.reshape(len(lengths), *shape)
 
 
-def _texts(text: U8, spans: U64) -> Any:
+def _texts(text: U8, spans: U64) -> NDArray[Any]:
     """The strings in some spans, decoded in one call with a NUL after each."""
     edges = np.stack([spans >> np.uint64(32), spans & np.uint64(2**32 - 1)], 1).astype(np.int32)
     edges[:, 1] += 1

@@ -140,7 +140,7 @@ def _read_value(
     if not valid:
         return no_key, 0.0, Fault.NOT_A_TIME.value if is_time else Fault.NOT_A_NUMBER.value
     if action == Action.NUMBER or action == Action.FLOAT_BITS:
-        return np.float64(number).view(np.uint64), number, 0  # type: ignore[return-value]
+        return np.float64(number).view(np.uint64), number, 0
     if not np.isfinite(number):
         return no_key, 0.0, _ABSENT if np.isnan(number) else Fault.INFINITE.value
     if is_time:
@@ -238,7 +238,7 @@ def read_values(
     has_padding = len(padding_keys) > 0
     padding = padding_keys[0] if has_padding else np.uint64(0)
     for row in range(len(ranges)):
-        fault = np.int64(faults[row, 0])
+        fault = int(np.int64(faults[row, 0]))
         limit = count + np.uint64(row_keys_max)
         room = min(limit, np.uint64(len(keys)))
         for index in range(len(targets)):
@@ -287,7 +287,7 @@ def read_values(
                     padding_keys,
                     point,
                     keys[:room],
-                    np.int64(count),
+                    int(np.int64(count)),
                     numbers[row],
                 )
                 added = np.uint64(reached)

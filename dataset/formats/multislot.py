@@ -1,13 +1,32 @@
 """Paddle's multi-slot lines: for each slot, a count and then that many values."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from slotrain._native import I32, I64, U8, jit
+from slotrain._native import F32, I32, I64, U8, U64, jit
 from slotrain.dataset.formats.base import PositionalFormat
 from slotrain.dataset.formats.cells import Cells, set_fault
-from slotrain.dataset.formats.scanning import borrowed, byte_at, split_at_blanks
-from slotrain.dataset.formats.values import Fault, parse_digits
-from slotrain.dataset.lines import Lines
+from slotrain.dataset.formats.convert import padding_keys
+from slotrain.dataset.formats.scanning import (
+    CR,
+    SPACE,
+    TAB,
+    borrowed,
+    byte_at,
+    find,
+    split_at_blanks,
+    word_at,
+)
+from slotrain.dataset.formats.values import Fault, parse_digits, parse_number, parse_short_number
+from slotrain.dataset.limits import ROW_KEYS_MAX
+from slotrain.dataset.lines import Lines, lines_of
+from slotrain.dataset.parsed import Parsed
+
+#: In a plan, in place of a slot's first column of numbers.
+_KEYS, _SKIPPED = -1, -2
+_ONE, _POINT = np.uint64(1), ord(".")
+_COUNT_OF_ONE = np.uint64(int.from_bytes(b"1 ", "little"))
 
 
 @jit
@@ -53,8 +72,114 @@ def _cut(
             set_fault(faults, row, Fault.EXTRA_TOKENS.value, -1, start, end)
 
 
+@jit
+def _read_plain_lines(
+    text: U8,
+    starts: I64,
+    ends: I64,
+    plan: I64,
+    padding_keys: U64,
+    row_keys_max: int,
+    keys: U64,
+    offsets: I32,
+    numbers: F32,
+) -> int:
+    """`_cut` and `read_values` in one sweep, for lines as programs write them.
+
+    It gives up, with -1, at any fault, and at anything else unusual such as two spaces in a row.
+    """
+    text = borrowed(text)
+    has_padding = len(padding_keys) > 0
+    padding = padding_keys[0] if has_padding else np.uint64(0)
+    used, cell = np.uint64(0), _ONE
+    offsets[0] = 0
+    for row in range(len(starts)):
+        at, line_end, usual = starts[row], ends[row], True
+        room = min(used + np.uint64(row_keys_max), np.uint64(len(keys)))
+        for field in range(len(plan)):
+            column, width = plan[field, 0], plan[field, 1]
+            if at >= line_end:
+                return -1
+            if word_at(text, at) & np.uint64(0xFFFF) == _COUNT_OF_ONE:
+                count, at = _ONE, at + 2
+            else:
+                end = find(text, at, line_end, SPACE)
+                count, fault = parse_digits(text, at, end)
+                at = end + 1
+                if fault or count > np.uint64(row_keys_max):
+                    return -1
+            if column == _KEYS:
+                if used + count > room:
+                    return -1
+                while count and at < line_end:
+                    end = find(text, at, line_end, SPACE)
+                    key, fault = parse_digits(text, at, end)
+                    keys[used] = key
+                    used += np.uint64(not (has_padding & (key == padding)))
+                    usual &= fault == 0
+                    count, at = count - _ONE, end + 1
+                offsets[cell] = used
+                cell += _ONE
+            elif column == _SKIPPED:
+                while count and at < line_end:
+                    end = find(text, at, line_end, SPACE)
+                    usual &= at < end == min(find(text, at, end, TAB), find(text, at, end, CR))
+                    count, at = count - _ONE, end + 1
+            elif count == np.uint64(width):
+                while count and at < line_end:
+                    end = find(text, at, line_end, SPACE)
+                    number, valid = parse_short_number(text, at, end, _POINT)
+                    if not valid:
+                        number, valid = parse_number(text, at, end, _POINT)
+                        usual &= valid
+                    numbers[row, np.uint64(column)] = number
+                    column, count, at = column + 1, count - _ONE, end + 1
+            if count:
+                return -1
+        if at < line_end or not usual:
+            return -1
+    return int(np.int64(used))
+
+
 class MultiSlot(PositionalFormat):
     options = (*PositionalFormat.options, "parse_ins_id", "parse_content", "parse_logkey")
+
+    def prepare(self, head: Lines) -> None:
+        super().prepare(head)
+        columns = self.converter.plain_columns()
+        self._plan = None
+        if columns is not None and all(slot.column is None for slot in self.spec.all_slots):
+            columns |= {slot.name: _KEYS for slot in self.wanted if slot.holds_keys}
+            plan = [(columns.get(s.name, _SKIPPED), s.width) for s in self.fields if s]
+            self._plan = np.array(plan, np.int64)
+
+    def parse(self, lines: Lines) -> Iterator[Parsed]:
+        if self._plan is not None:
+            columns, widths = self._plan.T
+            cells = len(lines) * np.count_nonzero(columns == _KEYS)
+            keys = np.empty(len(lines.text) // 2, np.uint64)
+            offsets = np.empty(cells + 1, np.int32)
+            numbers = np.full((len(lines), widths[columns >= 0].sum()), np.nan, np.float32)
+            count = _read_plain_lines(
+                lines.text,
+                lines.starts,
+                lines.ends,
+                self._plan,
+                padding_keys(self.spec),
+                ROW_KEYS_MAX,
+                keys,
+                offsets,
+                numbers,
+            )
+            if count >= 0:
+                converted = self.converter.finish(keys[:count].copy(), offsets, numbers, {}, {})
+                yield self.parsed(lines, converted)
+                return
+        yield from super().parse(lines)
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        list(super().parse(lines_of(b"").filled()))
 
     def cut(self, lines: Lines) -> Cells:
         cells = Cells.for_lines(lines, len(self.fields))

@@ -142,8 +142,17 @@ class PairFormat(CompiledFormat):
         cells = Cells.for_lines(lines, len(self.fields))
         undeclared = np.empty((self._names_left, 2), np.int32)
         found = _cut(
-            *(lines.text, lines.starts, lines.ends, self.slot_first, self._leading),
-            *(self._names, self._table, undeclared, cells.edges, cells.ranges, cells.faults),
+            lines.text,
+            lines.starts,
+            lines.ends,
+            self.slot_first,
+            self._leading,
+            self._names,
+            self._table,
+            undeclared,
+            cells.edges,
+            cells.ranges,
+            cells.faults,
         )
         self._names_left -= found
         for start, end in undeclared[:found]:

@@ -62,7 +62,7 @@ def parse_digits(text: U8, start: int, end: int) -> tuple[np.uint64, int]:
         digits = word_at(text, position) ^ _ZEROS
         stray |= digits | (digits + _OVER_NINE)
         low = _eight_digits(digits)
-        overflow |= value + _u(low > _TOP_LOW) > _TOP_HIGH
+        overflow |= bool(value + _u(low > _TOP_LOW) > _TOP_HIGH)
         value = value * _u(10**8) + low
         position += 8
     if stray & _HIGH_BITS or start >= end:

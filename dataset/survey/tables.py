@@ -290,7 +290,8 @@ def _parquet(file: File, file_count: int) -> Table:
         for group in groups:
             for batch in itertools.islice(reader.iter_batches(8 * rows, [group]), 1):
                 batch = batch.take(spread(range(batch.num_rows), rows))
-                table.rows += (part := [{} for _ in range(batch.num_rows)])
+                part: list[Row] = [{} for _ in range(batch.num_rows)]
+                table.rows += part
                 for name, column in zip(names, batch.columns, strict=True):
                     values, offsets = flattened(column)
                     if pa.types.is_nested(values.type) or names.count(name) > 1:

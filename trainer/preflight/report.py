@@ -35,7 +35,9 @@ def check_job(job: Job) -> list[str]:
         samples["valid"] = sample(setup.spec, setup.valid_chunks, data.max_bad_lines, "data.valid")
     lines = [line for key, found in samples.items() for line in _about_files(key, found, job)]
     batch = samples["train"].batch
-    table = [("slot", "kind", "fill rate", "keys per row", "distinct keys", "values")]
+    table: list[tuple[str, ...]] = [
+        ("slot", "kind", "fill rate", "keys per row", "distinct keys", "values")
+    ]
     table += [_about_slot(slot, samples["train"]) for slot in batch.layout.slots]
     lines += ["", *_aligned(table), "", *_about_labels(batch), *_about_memory(setup, samples)]
     whole = all(found.whole for found in samples.values())
@@ -65,7 +67,7 @@ def _about_slot(slot: Slot, found: Sample) -> tuple[str, ...]:
     per_row = distinct = values = ""
     if isinstance(column, Ragged):
         lengths = np.diff(column.offsets)
-        filled = np.count_nonzero(lengths) / batch.rows
+        filled = int(np.count_nonzero(lengths)) / batch.rows
         per_row = f"{lengths.mean():.2f}" + f", most {lengths.max():,}" * bool(lengths.max() > 1)
         distinct = f"{len(np.unique(column.values)):,}"
     elif slot.kind == "id":

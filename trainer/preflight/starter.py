@@ -102,6 +102,7 @@ def _training_lines(rows: int, keys_per_row: float) -> list[str]:
     # prior of this variance would allow. The decay halves the mean rate.
     prior_variance = _SCORE_VARIANCE / max(keys_per_row, 1)
     accumulator = (_SPARSE_RATE * epochs / 2 / prior_variance / _SMALL_BATCH_ROWS) ** 2
+    steps = max(epochs * steps_per_epoch, 1)
     return [
         "model:",
         f"  name: lr  # from about {_ROWS_FOR_DEPTH:,} rows, try dnn or deepfm",
@@ -111,7 +112,7 @@ def _training_lines(rows: int, keys_per_row: float) -> list[str]:
         "  optimizer: {lr: 0.02}",
         "  # The accumulator keeps a key that is seen only once from earning a large weight.",
         f"  sparse_optimizer: {{lr: {_SPARSE_RATE}, initial_accumulator: {accumulator:.2g}}}",
-        f"  schedule: {{decay: linear, decay_steps: {max(epochs * steps_per_epoch, 1)}, final_scale: 0.02}}",
+        f"  schedule: {{decay: linear, decay_steps: {steps}, final_scale: 0.02}}",
     ]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from slotrain.dataset import lines
-from slotrain.dataset.formats import FORMATS
+from slotrain.dataset.formats import FORMATS, base, multislot
 from slotrain.dataset.formats.convert import key_of_text
 from tests.support.parsing import CUTTERS, category_key, read, read_plainly, spec_of
 
@@ -107,6 +107,33 @@ def test_parser_equals_twin(name, seed, tmp_path, monkeypatch):
         found = read(spec, path, chunk_bytes=chunk_bytes)
         assert [(row, bad.line_number) for row, bad in found.rejected] == rejected
         assert found.rows == rows
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_sweep_equals_twin(seed, tmp_path, monkeypatch):
+    """It takes only blocks with nothing unusual in them, so here each line is a block."""
+    rng, sweeps = random.Random(seed), []
+    sweep = multislot._read_plain_lines
+    monkeypatch.setattr(
+        multislot, "_read_plain_lines", lambda *given: sweeps.append(sweep(*given)) or sweeps[-1]
+    )
+    monkeypatch.setattr(base, "_ROWS_AT_ONCE", 1)
+    slots = [
+        *spec_of("id:skip label:label a:sparse").slots,
+        {"name": "x", "kind": "dense", "shape": 3},
+    ]
+    slots += spec_of("unused:skip y:dense b:sparse").slots
+    spec = spec_of(slots, padding_key=[None, 0][seed % 2])
+    written = [
+        " ".join(random_line(rng, "multislot").replace(" -", " ").split()) for _ in range(600)
+    ]
+    text = "\n".join(damaged(rng, line) if rng.random() < 0.6 else line for line in written)
+    (tmp_path / "part").write_bytes(text.encode())
+    rows, rejected = read_plainly(spec, text)
+    found = read(spec, tmp_path / "part")
+    assert [(row, bad.line_number) for row, bad in found.rejected] == rejected
+    assert found.rows == rows
+    assert 100 < sweeps.count(-1) < len(sweeps) - 100
 
 
 def test_key_rule():
