@@ -50,6 +50,13 @@ class Output:
         except (json.JSONDecodeError, UnicodeDecodeError) as error:
             raise InputError(f"{self.folder}/{name} is damaged: {error}; use --fresh") from None
 
+    def status(self) -> dict[str, Any] | None:
+        """At a URL, a file that is replaced as we read it comes torn. That gives no fields."""
+        try:
+            return self.read_json(STATUS)  # type: ignore[no-any-return]
+        except InputError:
+            return {}
+
     def write_json(self, name: str, content: Any) -> None:
         self.folder.write(name, json.dumps(content, indent=2).encode() + b"\n")
 
@@ -104,14 +111,14 @@ class Output:
 
     def _await_lease(self) -> None:
         """Object stores have no locks, so see whether anyone keeps the status up."""
-        status = self.read_json(STATUS)
-        if status and status["state"] not in ("finished", "failed", "stopped"):
+        status = self.status()
+        if status is not None and status.get("state") not in ("finished", "failed", "stopped"):
             time.sleep(_LEASE_S)
-            if self.read_json(STATUS) != status:
+            if self.status() != status:
                 raise self._in_use()
 
     def _in_use(self) -> SlotrainError:
-        processes = (self.read_json(STATUS) or {}).get("processes")
+        processes = (self.status() or {}).get("processes")
         who = " (pid {pid} on {host})".format(**processes[0]) if processes else ""
         return SlotrainError(f"another run{who} is writing into {self.folder}")
 

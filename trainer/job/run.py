@@ -19,7 +19,7 @@ from slotrain.trainer.job.following import Following
 from slotrain.trainer.job.identity import differences, without_secrets
 from slotrain.trainer.job.interrupts import Interrupts
 from slotrain.trainer.job.loading import load_job
-from slotrain.trainer.job.output import IDENTITY, JOB, STATUS, SUMMARY, Output
+from slotrain.trainer.job.output import IDENTITY, JOB, SUMMARY, Output
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.job.spec import Job
 from slotrain.trainer.job.state import Effort, RunState
@@ -65,7 +65,7 @@ def run(job: Job, fresh: bool, watch: Callable[[dict[str, Any]], None] = lambda 
             elif finished := output.read_json(SUMMARY):
                 log.info("the run in %s has finished already; --fresh starts over", output.folder)
                 return dict(finished)
-            effort = Effort.from_status(output.read_json(STATUS))
+            effort = Effort.from_status(output.status())
         status = Status(output, watch)
         stack.enter_context(status.kept_up())
         with _crew(job) as crew, contextlib.closing(Feeds(setup, crew.readers)) as feeds:

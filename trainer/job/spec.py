@@ -81,7 +81,9 @@ class Train(Settings):
     optimizer: Optimizer = Optimizer()
     sparse_optimizer: RowOptimizerConfig = RowOptimizerConfig()
     schedule: Schedule = Schedule()
-    early_stopping: EarlyStopping | None = None
+    early_stopping: EarlyStopping | None = Field(
+        None, description="Stop when validation no longer improves, and keep the best model."
+    )
     init_from: Text | None = Field(None, description="A model or checkpoint to go on from.")
     dense_sync_steps: Count | None = Field(
         None, description="Async: a worker's steps between dense merges. It follows `workers`."
@@ -196,7 +198,7 @@ class Job(Settings):
     tables: Tables = Tables()
     eval: Evaluation = Evaluation()
     checkpoint: Checkpointing = Checkpointing()
-    cluster: Cluster | None = None
+    cluster: Cluster | None = Field(None, description="Run on Ray. Without it, in this process.")
     follow: Follow | None = None
 
     @model_validator(mode="before")

@@ -1,5 +1,6 @@
 import shutil
 
+import numpy as np
 import pytest
 
 from slotrain import InputError, run_job
@@ -90,6 +91,8 @@ def test_a_partition_that_arrives_while_it_waits_is_taken(job, arrive):
 def test_flipped_labels_are_held_back_and_unlearnt(job, arrive, tmp_path, caplog, mode):
     for day in 1, 2, 3:
         arrive(day, flipped=day == 2)
+    # Unshuffled, since the order of a partition's rows depends on how many came before it.
+    job["data"]["shuffle"] = False
     summary = run_job(job, [f"train.mode={mode}"])
     assert fates(summary) == [("day=1", "full-000000"), ("day=2", None), ("day=3", "delta-000001")]
     assert "day=2 is held back, and unlearnt: AUC on the partition" in caplog.text
@@ -99,7 +102,8 @@ def test_flipped_labels_are_held_back_and_unlearnt(job, arrive, tmp_path, caplog
         shutil.rmtree(tmp_path / "days/day=2")
         run_job(job, [f"output={tmp_path / 'spared'}"])
         weights = (SavedModel(tmp_path / name).weights() for name in ("run", "spared"))
-        assert len({str(own) for own in weights}) == 1
+        run_weights, spared_weights = weights
+        np.testing.assert_equal(run_weights, spared_weights)
 
 
 def test_validation_data_guards_even_the_first_update(job, arrive):
