@@ -40,7 +40,7 @@ class Slot:
     #: A label lies in [0, 1], unless it is one of `classes` whole numbers, or `continuous`.
     classes: PositiveInt | None = None
     continuous: bool = False
-    loss_weight: float = 1.0
+    loss_weight: Annotated[FiniteFloat, Field(ge=0)] = 1.0
     #: The column to read, if not `name`. Where columns have no names: the name of the slot whose
     #: column this one shares, or a position counted from 0.
     column: NonNegativeInt | str | None = None

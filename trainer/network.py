@@ -142,8 +142,8 @@ class Pass:
                     f" was {place}. {remedy}"
                 )
         gradients = named_views(self._graph, self._program.array(self._plan.weight_gradients)[0])
-        spoilt = [name for name, gradient in gradients.items() if not np.isfinite(gradient).all()]
+        spoilt = [name for name, one in gradients.items() if not np.isfinite(np.vdot(one, one))]
         return SlotrainError(
-            f"the gradient of {spoilt[-1] if spoilt else 'the embeddings'} is not finite at step"
-            f" {step}, as after a sqrt of 0 or an overflow. {remedy}"
+            f"the gradient of {spoilt[-1] if spoilt else 'the embeddings'} is huge or not finite"
+            f" at step {step}, as after a sqrt of 0 or an overflow. {remedy}"
         )

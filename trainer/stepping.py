@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from typing import Any, TypeAlias, TypeVar
@@ -18,9 +19,11 @@ from slotrain.dataset.loaders import DatasetLoader, Loader, Places, places_of
 from slotrain.dataset.position import Position
 from slotrain.dataset.share import Step
 from slotrain.dataset.slots import Layout, Slot, expand
+from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError, suggest
 from slotrain.pserver.config import RowOptimizerConfig, StoreConfig, TableConfig, TableSettings
 from slotrain.pserver.embedded import EmbeddedParameters
+from slotrain.pserver.snapshots.folder import Folder
 from slotrain.trainer.graph.plan import parameter_offsets
 from slotrain.trainer.graph.trace import trace
 from slotrain.trainer.metrics.labels import Report, scores
@@ -28,6 +31,7 @@ from slotrain.trainer.metrics.metrics import Measuring
 from slotrain.trainer.models import built_in
 from slotrain.trainer.network import Pass
 from slotrain.trainer.optimizer import Optimizer, Schedule
+from slotrain.trainer.saved import Description, save_model
 from slotrain.trainer.worker import Recipe, Worker
 
 #: A loader's step, one batch, or arrays by slot name.
@@ -63,7 +67,11 @@ class Trainer:
             self._layout = slots.layout
         else:
             self._layout = Layout([s for slot in slots_of("slots", slots) for s in expand(slot)])
+        self._data = (
+            dict(slots.spec) if isinstance(slots, Dataset) else {"slots": self._layout.slots}
+        )
         function = built_in(model) if isinstance(model, str) else model
+        self._name = getattr(function, "__name__", "")
         self._graph = graph = trace(function, self._layout, arguments or {})
         recipe = Recipe(
             graph,
@@ -140,6 +148,20 @@ class Trainer:
         arrays = {name: np.asarray(value, np.float32) for name, value in values.items()}
         for worker in self._workers:
             worker.network.assign(arrays)
+
+    def save(self, folder: str | os.PathLike[str], **data: Any) -> None:
+        """Write the model into a new folder, as a job would.
+
+        `data` are a job's keys for the files that it will score, such as `format="csv"`. They
+        default to the dataset's, if the trainer was built from one.
+        """
+        spec, target = _settings(DataSpec, "data", self._data | data), Folder(folder)
+        if _columns(spec.layout) != _columns(self._layout):
+            raise InputError("data.slots: they must be the slots that the model was trained on")
+        if target.files():
+            raise InputError(f"{target} already holds files; choose a new folder")
+        description = Description(spec, self._graph, {"name": self._name}, {}, None)
+        save_model(target, description, self._steps, self._workers[0].dense_state(), self._tables)
 
     def _train(self, batches: Sequence[Batch], total: int) -> None:
         def train(worker: Worker, batch: Batch, first_row: int) -> None:

@@ -77,6 +77,11 @@ def test_each_label_adds_its_own_kind_of_loss_times_its_weight():
     assert training.loss() == pytest.approx(expected, 1e-5)
 
 
+def test_sizes_may_be_numpys_integers():
+    sizes = {"embedding_dim": np.int64(3), "hidden": np.array([7, 5])}
+    assert np.isfinite(run(trace(models.built_in("deepfm"), LAYOUT, sizes))[1].loss())
+
+
 MISTAKES = [
     ("x.dense + nn.fc(x.dense, 4)", r"shapes \[rows, 3\] and \[rows, 4\] do not fit"),
     ("x.dense.sum(axis=1) * x['click']", r"shapes \[rows\] and \[rows, 1\] do not fit"),
@@ -133,6 +138,7 @@ def test_a_mistake_points_to_the_users_line(code, message, tmp_path):
         (lambda x: nn.fc(nn.log(x.dense), 1), "step 12. The first op .* was log"),
         (lambda x: nn.fc(abs(x.dense) * 9, 1, weight_init=1e38), r"was fc \(fc_0.weight\)"),
         (lambda x: nn.sqrt(nn.fc(x.dense, 1, weight_init=0.0)), "the gradient of fc_0"),
+        (lambda x: nn.fc(x.dense * 1e25, 1), "the gradient of fc_0.weight is huge"),
         (lambda x: nn.sqrt(x.embed("e", 1, ["user"])), "the gradient of the embeddings"),
     ],
 )

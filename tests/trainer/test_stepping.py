@@ -7,6 +7,7 @@ import pytest
 from slotrain import InputError, SlotrainError, Trainer, nn
 from slotrain.dataset import DataLoader, EOFException, InMemoryDataset, QueueDataset, Slot
 from slotrain.dataset.compat import create_py_reader_by_data, py_reader
+from slotrain.trainer.inference import Inference
 
 CLICKS = [Slot("click", "label"), Slot("price", "dense"), Slot("ad", "sparse")]
 ROWS = {"click": [1, 0, 1], "price": [0.5, 1.0, 2.0], "ad": [[1], [2, 3], []]}
@@ -112,6 +113,12 @@ def test_datasets(kind, places, tmp_path):
     even, odd = trainer.infer({"price": [0.5, 0.5], "ad": [4, 5]})["score"]
     assert even < 0.5 < odd
 
+    trainer.save(tmp_path / "model")
+    saved = Inference(str(tmp_path / "model"), [str(tmp_path / "part")], 0, None)
+    assert saved.evaluate() == pytest.approx(trained)
+    with pytest.raises(InputError, match="already holds files"):
+        trainer.save(tmp_path)
+
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_places_change_nothing_even_where_one_has_no_rows(reduction):
@@ -151,6 +158,8 @@ OTHER.set_batch_generator(lambda: [([1], [[1, 2]], [[3]])])
         (lambda t: t.step(ROWS, fetch=["scor"]), "did you mean score"),
         (lambda t: t.set_parameters({"linear.bia": [0]}), "did you mean linear.bias"),
         (lambda t: t.set_parameters({"linear.bias": [0, 0]}), r"shape \[1\], not \[2\]"),
+        (lambda t: t.save("unused", format="cvs"), "data.format: .* did you mean csv"),
+        (lambda t: t.save("unused", slots=CLICKS[:2]), "the slots that the model was trained on"),
         (lambda _: Trainer("lr", CLICKS, {"beta": 0.5}), "optimizer.beta: .* did you mean beta"),
         (lambda _: Trainer("lr", CLICKS, "adagrad"), "optimizer.name: .*'adamw'"),
         (lambda _: Trainer("lr", CLICKS, places="gpu:0"), "only on the place 'cpu'"),

@@ -17,6 +17,7 @@ from slotrain.trainer.graph.kernel import Floats, Kernel, kernel
 
 #: Parameters start on cache lines.
 _ALIGNMENT = 16
+_FLOAT_MAX = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,17 +178,18 @@ def fill(out: Floats, value: float) -> None:
 
 
 def _check_finite_twin(spoilt: Floats, first: Floats, second: Floats) -> None:
-    spoilt[0] = 0 if np.isfinite(first).all() and np.isfinite(second).all() else np.nan
+    spoilt[0] = 0 if first @ first + second @ second <= _FLOAT_MAX else np.nan
 
 
 @kernel(_check_finite_twin)
 def check_finite(spoilt: Floats, first: Floats, second: Floats) -> None:
-    total = zero = np.float32(0)
+    """A square that overflows counts too, as it would spoil an optimizer's state."""
+    total = np.float32(0)
     for i in range(len(first)):
-        total += first[i] * zero
+        total += first[i] * first[i]
     for i in range(len(second)):
-        total += second[i] * zero
-    spoilt[0] = total
+        total += second[i] * second[i]
+    spoilt[0] = 0 if total <= _FLOAT_MAX else np.nan
 
 
 def _add_into_twin(total: Floats, part: Floats) -> None:

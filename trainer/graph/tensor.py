@@ -211,7 +211,7 @@ def apply(op: Op, inputs: Sequence[Tensor], shape: Sequence[int], per_row: bool 
             f" {_MAX_ROW_SIZE:,} numbers a row, or {MAX_SIZE:,} for a tensor without rows"
         )
     graph = current_trace().graph
-    graph.nodes.append(Node(op, tuple(map(index_of, inputs)), tuple(shape), per_row))
+    graph.nodes.append(Node(op, tuple(map(index_of, inputs)), tuple(map(int, shape)), per_row))
     return Tensor(graph, len(graph.nodes) - 1)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
@@ -148,10 +149,10 @@ class Lookup(Op):
 
 def table_for(embedding: str, slot: Slot, width: int) -> int:
     """The number of the table that holds a slot's rows, which is added at its first use."""
-    if type(width) is not int or not 0 < width <= _MAX_WIDTH:
+    if not isinstance(width, Integral) or not 0 < width <= _MAX_WIDTH:
         raise ModelError(f"the width of {embedding} must be from 1 to {_MAX_WIDTH}, not {width!r}")
     tables = current_trace().graph.tables
-    wanted = Table(embedding, slot.table or slot.name, width)
+    wanted = Table(embedding, slot.table or slot.name, int(width))
     for number, table in enumerate(tables):
         if table.name == wanted.name:
             if table != wanted:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Literal, TypeAlias
 
 from slotrain.trainer.graph.graph import Op, Parameter
@@ -33,8 +34,9 @@ def parameter(
     name: str, shape: Sequence[int], init: Init = "glorot", trained: bool = True
 ) -> Tensor:
     """A dense parameter. Asking for one name twice shares it."""
-    if not all(type(size) is int and size > 0 for size in shape):
+    if not all(isinstance(size, Integral) and size > 0 for size in shape):
         raise ModelError(f"the sizes of {name} must be positive whole numbers, not {list(shape)}")
+    shape = [int(size) for size in shape]
     if math.prod(shape) > MAX_SIZE:
         raise ModelError(f"{name} {list(shape)} is over the limit of {MAX_SIZE:,} numbers")
     match init:
