@@ -79,7 +79,7 @@ class Following(Training):
             if setup.origin or any(not record["rewound"] for record in state.partitions):
                 weight = 1 / (data.sample_negatives * data.negative_rate)
                 measuring = dataclasses.replace(setup.measuring, negative_weight=weight)
-                before = self._model.measure(self._feeds.train, measuring)
+                before = self._model.measure(self._feeds.train, measuring).report()
             position = state.position
             state.partition = {
                 "name": name,

@@ -7,7 +7,6 @@ from slotrain.dataset.feed import Feed
 from slotrain.pserver.snapshots.folder import Folder
 from slotrain.trainer.job.crew import Crew
 from slotrain.trainer.job.setup import Setup
-from slotrain.trainer.metrics.labels import Report
 from slotrain.trainer.metrics.metrics import Measuring, Metrics
 from slotrain.trainer.network import DenseState
 from slotrain.trainer.saved import SavedModel, save_model
@@ -46,15 +45,15 @@ class LiveModel:
             folder, setup.description, setup.first_step + step, dense, parameters, run, parent
         )
 
-    def measure(self, feed: Feed, measuring: Measuring) -> Report:
+    def measure(self, feed: Feed, measuring: Measuring) -> Metrics:
         crew = self._crew
         # Every worker scores with the model as it would be saved, running statistics included.
         if crew.workers > 1 or self._is_async:
             crew.call_all("restore", DenseState(self._dense_state().parameters))
         shares = feed.shares(feed.start(), crew.workers, whole_steps=True)
         parts = crew.call("evaluate", {i: (share, measuring) for i, share in enumerate(shares)})
-        report: Report = functools.reduce(Metrics.merge, parts).report()
-        return report
+        metrics: Metrics = functools.reduce(Metrics.merge, parts)
+        return metrics
 
     def _install(self, dense: DenseState) -> None:
         weights = self._crew.call_all("restore", dense)[0]

@@ -83,11 +83,8 @@ def _checked(schema: type[Checked], given: Any, section: Key, document: Document
 def _explain(schema: type[BaseModel], given: Any, error: Mapping[str, Any]) -> tuple[Key, str]:
     key: Key = ()
     for part in error["loc"]:  # It also names the members of unions, which are not keys.
-        if (
-            (isinstance(given, dict)
-            and part in given)
-            or (isinstance(given, list)
-            and type(part) is int)
+        if (isinstance(given, dict) and part in given) or (
+            isinstance(given, list) and type(part) is int
         ):
             key, given = (*key, part), given[part]
     if error["type"] == "missing":

@@ -21,11 +21,12 @@ IDENTITY = "run.json"
 #: Written last: with it, the run is finished.
 SUMMARY = "summary.json"
 STATUS, JOB, CURVES, REJECTED = "status.json", "job.yaml", "metrics.jsonl", "rejected.jsonl"
+REPORT = "report.html"
 MODEL, CHECKPOINTS, PUBLISHED, TENSORBOARD = "model", "checkpoints", "published", "tensorboard"
 #: Where an earlier run's files wait until the run that replaces them has finished.
 REPLACED = "replaced-run"
 
-_FILES = (SUMMARY, STATUS, JOB, CURVES, REJECTED)
+_FILES = (SUMMARY, STATUS, JOB, CURVES, REJECTED, REPORT)
 #: In these folders, the entries that a run writes. Any others are the user's.
 _OWN_ENTRIES = {
     MODEL: "|".join(map(re.escape, saved.ENTRIES)),

@@ -25,6 +25,7 @@ from slotrain.trainer.job.spec import Job
 from slotrain.trainer.job.state import Effort, RunState
 from slotrain.trainer.job.status import Status
 from slotrain.trainer.job.training import Training
+from slotrain.trainer.report.page import write_report
 from slotrain.trainer.saved import SavedModel
 from slotrain.trainer.stopwatch import bottleneck, shares_of
 
@@ -76,6 +77,7 @@ def run(job: Job, fresh: bool, watch: Callable[[dict[str, Any]], None] = lambda 
             training = loop(job, setup, crew, feeds, output, status, interrupts, effort)
             tables = _train(job, setup, crew, feeds, status, training)
             summary = _summary(job, training.state, effort, tables)
+            write_report(output, summary, training.state.curves, training.state.reliability)
             output.finish(summary)
             return summary
 

@@ -21,6 +21,8 @@ class RunState:
     #: The latest evaluation, and its step.
     valid: Report | None = None
     valid_step: int | None = None
+    #: By label, the calibration curve of the model that the run would keep.
+    reliability: dict[str, list[list[float]]] = field(default_factory=dict)
     #: For early stopping.
     best: Report | None = None
     best_step: int | None = None

@@ -231,8 +231,11 @@ class Training:
         if feed is None or state.valid_step == state.position.step:
             return False
         self._tell("evaluating")
-        report = self._model.measure(feed, self._setup.measuring)
+        metrics = self._model.measure(feed, self._setup.measuring)
+        report = metrics.report()
         state.note_evaluation(report, self._job.train.early_stopping)
+        if state.best_step in (None, state.position.step):
+            state.reliability = metrics.reliability()
         self._record("valid", report)
         return True
 

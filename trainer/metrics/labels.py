@@ -88,3 +88,15 @@ class LabelMetrics:
         # A logit that is NaN has no rank.
         auc = None if math.isnan(loss) else _ratio(wins, positives.sum() * negatives.sum())
         return {"auc": auc, "logloss": _ratio(loss, weight), "calibration": calibration}
+
+    def reliability(self) -> list[list[float]]:
+        """The mean score and the share of positives in each tenth of the rows, by rising score."""
+        bins = np.flatnonzero(self._histogram[:, 0] + self._histogram[:, 1])
+        if not len(bins):
+            return []
+        weights, positives = self._histogram[bins].sum(axis=1), self._histogram[bins, 1]
+        logits = ((bins + 0.5) * 2 / len(self._histogram) - 1) * _LOGIT_LIMIT
+        tenths = ((weights.cumsum() - weights) * 10 / weights.sum()).astype(int).clip(0, 9)
+        columns = weights, weights * scores(self._label, logits), positives
+        sums = np.transpose([np.bincount(tenths, column) for column in columns])
+        return [[score / weight, hits / weight] for weight, score, hits in sums.tolist() if weight]

@@ -102,6 +102,9 @@ class Metrics:
             report["unseen_key_share"] = self.unseen_keys / self.keys
         return report | {"labels": labels} if len(labels) > 1 else report
 
+    def reliability(self) -> dict[str, list[list[float]]]:
+        return {name: label.reliability() for name, label in self._labels.items()}
+
 
 def _groups(column: NDArray[Any] | Ragged) -> tuple[NDArray[Any], NDArray[Any]]:
     """The rows that have a group, with their id or their first key."""
