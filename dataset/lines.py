@@ -16,7 +16,7 @@ from slotrain.dataset.pipes import Readable
 from slotrain.dataset.sources import Chunk, open_text
 from slotrain.errors import InputError
 
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 4 << 20
 #: Parsers load 64 bytes at a time, so this many follow the end of any text.
 PADDING_BYTES = 64
 

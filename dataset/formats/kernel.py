@@ -13,8 +13,8 @@ from slotrain.dataset.formats.values import (
     Fault,
     category_key,
     means_missing,
-    parse_digits,
     parse_integer,
+    parse_long_digits,
     parse_number,
     parse_short_number,
     parse_time,
@@ -251,10 +251,10 @@ def read_values(
             elif shortcut == Shortcut.DECIMAL_KEYS and count + stop - first <= room:
                 while token < stop:
                     start, end = _span(edges, token)
-                    key, stray = parse_digits(text, start, end)
+                    key, valid = parse_long_digits(text, start, end)
                     keys[added] = key
                     added += np.uint64(not (has_padding & (key == padding)))
-                    done &= stray == 0
+                    done &= valid
                     token += _ONE
             elif shortcut == Shortcut.CATEGORY and stop == first + _ONE and count < room:
                 start, end = _span(edges, token)

@@ -18,7 +18,13 @@ from slotrain.dataset.formats.scanning import (
     split_at_blanks,
     word_at,
 )
-from slotrain.dataset.formats.values import Fault, parse_digits, parse_number, parse_short_number
+from slotrain.dataset.formats.values import (
+    Fault,
+    parse_digits,
+    parse_long_digits,
+    parse_number,
+    parse_short_number,
+)
 from slotrain.dataset.limits import ROW_KEYS_MAX
 from slotrain.dataset.lines import Lines, lines_of
 from slotrain.dataset.parsed import Parsed
@@ -113,10 +119,10 @@ def _read_plain_lines(
                     return -1
                 while count and at < line_end:
                     end = find(text, at, line_end, SPACE)
-                    key, fault = parse_digits(text, at, end)
+                    key, valid = parse_long_digits(text, at, end)
                     keys[used] = key
                     used += np.uint64(not (has_padding & (key == padding)))
-                    usual &= fault == 0
+                    usual &= valid
                     count, at = count - _ONE, end + 1
                 offsets[cell] = used
                 cell += _ONE

@@ -58,6 +58,38 @@ def matches_at(typing_context: Any, text: Any, position: Any, byte: Any) -> Any:
 
 
 @intrinsic
+def digit_groups_at(typing_context: Any, text: Any, position: Any, count: Any) -> Any:
+    """The last `count` of 32 bytes as digits: the values of the last three groups of eight, and
+    whether any byte was no digit.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def lanes(bits: int, value: int) -> Any:
+            return ir.VectorType(ir.IntType(bits), 256 // bits)([value] * (256 // bits))
+
+        def joined(digits: Any, bits: int, base: int) -> Any:
+            """Each pair of lanes as one, the earlier being the more significant."""
+            wide = builder.bitcast(digits, lanes(2 * bits, 0).type)
+            earlier = builder.and_(wide, lanes(2 * bits, 2**bits - 1))
+            later = builder.lshr(wide, lanes(2 * bits, bits))
+            return builder.add(builder.mul(earlier, lanes(2 * bits, base)), later)
+
+        zeros = lanes(8, 0)
+        loaded = _load(context, builder, signature, arguments, zeros.type, 32)
+        first = builder.insert_element(zeros, builder.trunc(arguments[2], ir.IntType(8)), _I64(0))
+        counts = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), 32)(None))
+        inside = builder.icmp_signed(">", counts, zeros.type(list(range(31, -1, -1))))
+        digits = builder.select(inside, builder.xor(loaded, lanes(8, ord("0"))), zeros)
+        strays = builder.bitcast(builder.icmp_unsigned(">", digits, lanes(8, 9)), ir.IntType(32))
+        groups = joined(joined(joined(digits, 8, 10), 16, 100), 32, 10_000)
+        values = [builder.extract_element(groups, _I64(lane)) for lane in (1, 2, 3)]
+        values.append(builder.zext(strays, _I64))
+        return context.make_tuple(builder, signature.return_type, values)
+
+    return types.UniTuple(types.uint64, 4)(text, position, types.int64), emit
+
+
+@intrinsic
 def lowest_bit(typing_context: Any, bits: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.cttz(arguments[0], ir.IntType(1)(0))

@@ -5,7 +5,7 @@ import enum
 import numpy as np
 
 from slotrain._native import U8, inline, jit
-from slotrain.dataset.formats.scanning import SPACE, byte_at, lowest_bit, word_at
+from slotrain.dataset.formats.scanning import SPACE, byte_at, digit_groups_at, lowest_bit, word_at
 
 
 class Fault(enum.IntEnum):
@@ -32,6 +32,7 @@ _u = np.uint64
 _PLUS, _MINUS, _POINT, _ZERO, _COLON = b"+-.0:"
 _POWERS = np.array([float(f"1e{exponent}") for exponent in range(309)])
 _TOP_HIGH, _TOP_LOW = map(_u, divmod(2**64 - 1, 10**8))
+_TOP_4, _TOP_16 = map(_u, divmod(2**64 - 1, 10**16))
 _SIGN_BIT = _u(2**63)
 _ZEROS, _OVER_NINE, _HIGH_BITS = (_u(0x0101010101010101 * byte) for byte in (0x30, 0x76, 0x80))
 _NAN, _INF, _INFINITY, _NA, _N_A, _NULL, _SQL_NULL = (
@@ -68,6 +69,17 @@ def parse_digits(text: U8, start: int, end: int) -> tuple[np.uint64, int]:
     if stray & _HIGH_BITS or start >= end:
         return value, Fault.NOT_A_KEY.value
     return value, Fault.KEY_TOO_LARGE.value if overflow else 0
+
+
+@inline
+def parse_long_digits(text: U8, start: int, end: int) -> tuple[np.uint64, bool]:
+    """`parse_digits` in one vector, which suits hashes. It tells only whether they are valid."""
+    if end < 32 or _u(end - start - 1) >= _u(24):
+        value, fault = parse_digits(text, start, end)
+        return value, fault == 0
+    high, middle, low, strays = digit_groups_at(text, end - 32, end - start)
+    low += middle * _u(10**8)
+    return high * _u(10**16) + low, (strays == 0) & (high + _u(low > _TOP_16) <= _TOP_4)
 
 
 @inline

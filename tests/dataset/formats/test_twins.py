@@ -136,6 +136,14 @@ def test_one_sweep_equals_twin(seed, tmp_path, monkeypatch):
     assert 100 < sweeps.count(-1) < len(sweeps) - 100
 
 
+def test_keys_at_the_edge_of_64_bits(tmp_path):
+    keys = [2**64 + step * 10**power for power in range(24) for step in (-1, 1)] + [2**64]
+    text = "".join(f"1 {'0' * zeros}{abs(key)}\n" for key in keys for zeros in (0, 3, 5, 70))
+    (tmp_path / "part").write_text(text)
+    spec = spec_of("key:sparse")
+    assert read(spec, tmp_path / "part", chunk_bytes=200).rows == read_plainly(spec, text)[0]
+
+
 def test_key_rule():
     rng = random.Random(1)
     texts = ["", "0", "-0", "00", "007", "+7", "7.", "7.0", "7.10", "0.0", "-0.0", ".0", "-", "1e5"]
