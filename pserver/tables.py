@@ -56,7 +56,8 @@ def _memory_bytes() -> int:
     return limit
 
 
-def _describe(table: TableConfig, seed: int) -> tuple[Any, ...]:
+def describe(table: TableConfig, seed: int) -> tuple[Any, ...]:
+    """The fields of `layout.TABLE`."""
     settings, optimizer = table.settings, table.settings.optimizer
     own = [getattr(optimizer, name) for name in OPTIMIZER_SETTINGS[optimizer.name]]
     salt = hashlib.sha256(f"{seed}/{table.name}".encode()).digest()[:8]
@@ -92,7 +93,7 @@ class Tables:
         arena = np.frombuffer(self._arena, np.uint8).ctypes.data
 
         count, lanes = len(config.tables), layout.LANES
-        self._tables = np.array([_describe(t, config.seed) for t in config.tables], layout.TABLE)
+        self._tables = np.array([describe(t, config.seed) for t in config.tables], layout.TABLE)
         self._tallies = np.zeros((lanes, count), layout.TALLY)
         self._indexes = np.zeros((lanes, count, layout.SHARDS // lanes), layout.INDEX)
         self._indexes["slots"] = arena  # an empty slot that all empty indexes share

@@ -1,5 +1,6 @@
 """A model on a device: its dense parameters, and the programs that train and score with them."""
 
+import contextlib
 import math
 import zlib
 from collections.abc import Iterable, Mapping
@@ -8,13 +9,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from slotrain._native import F32
+from slotrain.dataset.batch import Batch
 from slotrain.dataset.slots import Layout
 from slotrain.errors import InputError, SlotrainError, suggest
 from slotrain.trainer.cpu.program import Program, aligned_zeros
 from slotrain.trainer.cpu.staging import Stage
 from slotrain.trainer.graph.graph import Graph, Parameter
 from slotrain.trainer.graph.ops.parameter import ReadParameter
-from slotrain.trainer.graph.plan import Plan, parameter_offsets
+from slotrain.trainer.graph.plan import Calls, Plan, Runner, parameter_offsets
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,16 @@ class Network:
             if value.shape != self.parameters[name].shape:
                 shapes = list(self.parameters[name].shape), list(value.shape)
                 raise InputError("{} has the shape {}, not {}".format(name, *shapes))
-        for name, value in values.items():
-            self.parameters[name][...] = value
+        with self.on_host():
+            for name, value in values.items():
+                self.parameters[name][...] = value
+
+    def on_host(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, the arrays that programs `keep` may be read and written."""
+        return contextlib.nullcontext()
+
+    def runner(self, calls: Calls) -> Runner:
+        return Program(calls)
 
     def stage(self) -> Stage:
         return Stage(self.graph, self.layout)
@@ -80,58 +90,63 @@ class Pass:
     """Computes some nodes for a batch and, in training, the gradients of the loss."""
 
     def __init__(self, network: Network, plan: Plan) -> None:
-        self._plan, self._graph = plan, network.graph
-        self._program = Program(plan)
+        self.plan, self._graph = plan, network.graph
+        self.program = network.runner(plan)
         self._clock = np.array([network.seed % 2**63, 0, 0], np.int64)
         self._share, self._step_rows = np.ones((2, 1), np.float32)
+        self.program.keep(plan.weights, network.weights)
+        self.program.keep(plan.statistics, network.statistics)
         for buffer, array in (
-            (plan.weights, network.weights),
             (plan.weight_gradients, network.gradients),
-            (plan.statistics, network.statistics),
             (plan.clock, self._clock),
             (plan.share, self._share),
             (plan.step_rows, self._step_rows),
         ):
-            self._program.bind(buffer, array)
+            self.program.bind(buffer, array)
 
     def run(self, stage: Stage, step: int = 0, first_row: int = 0, share: float = 1.0) -> None:
         """The stage's rows must have been pulled. `share` is the batch's part of the step."""
-        plan, batch, bind = self._plan, stage.batch, self._program.bind
-        self._program.set_rows(batch.rows)
-        bind(plan.dense, batch.dense)
-        bind(plan.labels, batch.labels)
-        if batch.weights is not None:
-            bind(plan.row_weights, batch.weights[:, None])
+        plan, bind = self.plan, self.program.bind
+        self.set_batch(stage.batch, step, first_row, share)
         bind(plan.offsets, stage.offsets)
         bind(plan.places, stage.places)
         bind(plan.rows, stage.rows)
         bind(plan.row_gradients, stage.gradients)
         bind(plan.row_starts, stage.row_starts)
+        self.program.run()
+
+    def set_batch(self, batch: Batch, step: int, first_row: int, share: float) -> None:
+        """Bind all of a run's inputs but its keys and their rows."""
+        plan, bind = self.plan, self.program.bind
+        self.program.set_rows(batch.rows)
+        bind(plan.dense, batch.dense)
+        bind(plan.labels, batch.labels)
+        if batch.weights is not None:
+            bind(plan.row_weights, batch.weights[:, None])
         self._clock[1:] = step, first_row
         self._share[0], self._step_rows[0] = share, batch.rows / share if share else 0
-        self._program.run()
 
     def value(self, node: int) -> F32:
         """A view of a node's value, valid until the next run."""
-        value = self._plan.values[node]
-        array = self._program.array(value.data)
+        value = self.plan.values[node]
+        array = self.program.array(value.data)
         return array.reshape((len(array), *value.shape) if value.data.per_row else value.shape)
 
     def loss(self) -> float:
         """In training it is NaN also where a gradient is not finite, so one test guards both."""
         assert self._graph.loss is not None
-        spoilt = self._program.array(self._plan.spoilt).item() if self._plan.training else 0
+        spoilt = self.program.array(self.plan.spoilt).item() if self.plan.training else 0
         return float(self.value(self._graph.loss).item() + spoilt)
 
     def logits(self) -> dict[str, F32]:
         """By label: a view of [rows, outputs]."""
-        values, array = self._plan.values, self._program.array
+        values, array = self.plan.values, self.program.array
         return {label: array(values[node].data) for label, node in self._graph.logits.items()}
 
     def not_finite(self, step: int) -> SlotrainError:
         """The error for a loss that is not finite, which names where the trouble began."""
         remedy = "Lower the learning rates, set clip_norm, or give large dense slots a transform"
-        for index in self._plan.values:
+        for index in self.plan.values:
             if not np.isfinite(self.value(index)).all():
                 node = self._graph.nodes[index]
                 sources = (self._graph.nodes[source].op for source in node.inputs)
@@ -141,7 +156,7 @@ class Pass:
                     f"the loss is not finite at step {step}. The first op to give such a value"
                     f" was {place}. {remedy}"
                 )
-        gradients = named_views(self._graph, self._program.array(self._plan.weight_gradients)[0])
+        gradients = named_views(self._graph, self.program.array(self.plan.weight_gradients)[0])
         spoilt = [name for name, one in gradients.items() if not np.isfinite(np.vdot(one, one))]
         return SlotrainError(
             f"the gradient of {spoilt[-1] if spoilt else 'the embeddings'} is huge or not finite"

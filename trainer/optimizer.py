@@ -1,6 +1,7 @@
 """The dense optimizers, each one fused pass over the flat weights, and the rate's schedule."""
 
 import math
+from collections.abc import Callable
 from typing import Literal, Self
 
 import numpy as np
@@ -9,7 +10,7 @@ from pydantic import Field, model_validator
 from slotrain._native import F32
 from slotrain.trainer.cpu.program import Program, aligned_zeros
 from slotrain.trainer.graph.kernel import Floats, kernel
-from slotrain.trainer.graph.plan import Calls
+from slotrain.trainer.graph.plan import Calls, Runner
 from slotrain.trainer.settings import Settings
 
 
@@ -129,7 +130,13 @@ def adam(
 
 
 class DenseOptimizer:
-    def __init__(self, settings: Optimizer, weights: F32, gradients: F32) -> None:
+    def __init__(
+        self,
+        settings: Optimizer,
+        weights: F32,
+        gradients: F32,
+        runner: Callable[[Calls], Runner] = Program,
+    ) -> None:
         self._settings = settings
         names = () if settings.name == "sgd" else ("mean", "square")
         self.moments = {name: aligned_zeros(len(weights)) for name in names}
@@ -143,11 +150,17 @@ class DenseOptimizer:
         if settings.clip_norm is not None:
             calls.call(clip, buffers[-1], buffers[1], settings.clip_norm)
         calls.call(adam if self.moments else sgd, *buffers)
-        self._program = Program(calls)
+        self.program = runner(calls)
         for buffer, array in zip(buffers, arrays, strict=True):
-            self._program.bind(buffer, array)
+            is_input = array is gradients or array is self._factors
+            (self.program.bind if is_input else self.program.keep)(buffer, array)
 
     def update(self, lr_scale: float) -> None:
+        self.advance(lr_scale)
+        self.program.run()
+
+    def advance(self, lr_scale: float) -> None:
+        """Set the factors for the program's next run."""
         settings = self._settings
         self.updates += 1
         rate = settings.lr * lr_scale
@@ -158,4 +171,3 @@ class DenseOptimizer:
             rate *= root / (1 - settings.beta1**self.updates)
             self._factors[_EPS] = settings.eps * root
         self._factors[_RATE] = rate
-        self._program.run()

@@ -66,19 +66,24 @@ class Worker:
     def __init__(self, recipe: Recipe, index: int, store: Store) -> None:
         self._recipe, self._index, self._store = recipe, index, store
         graph, layout = recipe.graph, Layout(recipe.slots)
-        self.network = network = Network(graph, layout, recipe.seed)
-        self._optimizer = DenseOptimizer(recipe.optimizer, network.weights, network.gradients)
+        self.network = network = self._new_network(recipe, layout)
+        self._optimizer = DenseOptimizer(
+            recipe.optimizer, network.weights, network.gradients, network.runner
+        )
         self.training = network.compile([*graph.logits.values(), *graph.names.values()], True)
         self.scorer = Scorer(network, store, recipe.logit_shifts, graph.names.values())
         # One stage is computed while the last one's push and the next one's pull are in flight.
         self._stages = itertools.cycle([network.stage() for _ in range(3)])
-        self._merge = _DenseMerge(network.weights, recipe.merging) if recipe.merging else None
+        self._merge = _DenseMerge(network, recipe.merging) if recipe.merging else None
         self._curves = Measuring.of(layout, graph.logits, bins=CURVE_BINS)
         self._progress = Progress(Metrics(self._curves))
         self._progress_lock = threading.Lock()
         self._stopwatch = Stopwatch()
         self._stopped = False
         self._warm_up(Batch.empty(layout))
+
+    def _new_network(self, recipe: Recipe, layout: Layout) -> Network:
+        return Network(recipe.graph, layout, recipe.seed)
 
     def train(self, steps: Iterable[Step], generation: int = 0) -> Position | None:
         """Train these steps, leave nothing in flight, and return the position after the last."""
@@ -132,29 +137,32 @@ class Worker:
         self._stopped = True
 
     def dense_state(self) -> DenseState:
-        moments = {
-            f"{name}/{kind}": view.copy()
-            for kind, flat in self._optimizer.moments.items()
-            for name, view in named_views(self.network.graph, flat).items()
-        }
-        parameters = {name: view.copy() for name, view in self.network.parameters.items()}
+        with self.network.on_host():
+            moments = {
+                f"{name}/{kind}": view.copy()
+                for kind, flat in self._optimizer.moments.items()
+                for name, view in named_views(self.network.graph, flat).items()
+            }
+            parameters = {name: view.copy() for name, view in self.network.parameters.items()}
         return DenseState(parameters, moments, self._optimizer.updates)
 
     def restore(self, state: DenseState) -> F32:
         """Take what `state` has, keep the rest, and return the flat weights."""
-        self.network.assign(state.parameters)
-        for kind, flat in self._optimizer.moments.items():
-            for name, view in named_views(self.network.graph, flat).items():
-                if f"{name}/{kind}" in state.moments:
-                    view[...] = state.moments[f"{name}/{kind}"]
-                    self._optimizer.updates = state.updates
-        self.set_weights(self.network.weights)
+        with self.network.on_host():
+            self.network.assign(state.parameters)
+            for kind, flat in self._optimizer.moments.items():
+                for name, view in named_views(self.network.graph, flat).items():
+                    if f"{name}/{kind}" in state.moments:
+                        view[...] = state.moments[f"{name}/{kind}"]
+                        self._optimizer.updates = state.updates
+            self.set_weights(self.network.weights)
         return self.network.weights
 
     def set_weights(self, weights: F32) -> None:
-        self.network.weights[:] = weights
-        if self._merge is not None:
-            self._merge.start()
+        with self.network.on_host():
+            self.network.weights[:] = weights
+            if self._merge is not None:
+                self._merge.start()
 
     def _until_stopped(self, steps: Iterable[Step]) -> Iterator[Step]:
         for step in steps:
@@ -176,15 +184,18 @@ class Worker:
         loss = self.training.loss()
         if not math.isfinite(loss):
             raise self.training.not_finite(step.number)
-        with self._progress_lock:
-            self._progress.metrics.add(step.batch, self.training.logits(), loss)
-            self._progress.position = step.position
+        self._note(step, self.training.logits(), loss)
         if self._merge is not None:
             self._optimizer.update(lr_scale)
             self._merge.unmerged_steps += 1
         self._stopwatch.lap("compute")
         push_id = PushId(generation, number, 0 if self._merge else self._index)
         return Push(push_id, stage.keys, stage.gradients, stage.shows, stage.clicks, lr_scale)
+
+    def _note(self, step: Step, logits: Mapping[str, F32], loss: float) -> None:
+        with self._progress_lock:
+            self._progress.metrics.add(step.batch, logits, loss)
+            self._progress.position = step.position
 
     def _with_dense(self, push: Push | None) -> Push | None:
         if push is not None:
@@ -223,9 +234,9 @@ def _pull(staged: tuple[Step, Stage] | None) -> Pull | None:
 class _DenseMerge:
     """Trades a worker's dense change for the servers' weights, while the worker may train on."""
 
-    def __init__(self, weights: F32, merging: Merging) -> None:
-        self._weights, self._merging = weights, merging
-        self._base, self._wire = weights.copy(), weights.copy()
+    def __init__(self, network: Network, merging: Merging) -> None:
+        self._weights, self._on_host, self._merging = network.weights, network.on_host, merging
+        self._base, self._wire = network.weights.copy(), network.weights.copy()
         self.unmerged_steps = 0
         self._in_flight = False
 
@@ -237,15 +248,17 @@ class _DenseMerge:
         return self.change() if self.unmerged_steps >= self._merging.steps else None
 
     def change(self) -> F32:
-        np.subtract(self._weights, self._base, out=self._wire)
+        with self._on_host():
+            np.subtract(self._weights, self._base, out=self._wire)
+            self.start()
         self._wire *= self._merging.scale
-        self.start()
         self._in_flight = True
         return self._wire
 
     def receive(self) -> None:
         """Move to the servers' weights, keeping what was learnt since the change was sent."""
         if self._in_flight:
-            self._weights -= self._base
-            self._weights += self._wire
+            with self._on_host():
+                self._weights -= self._base
+                self._weights += self._wire
             self._base, self._wire, self._in_flight = self._wire, self._base, False

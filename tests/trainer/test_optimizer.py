@@ -23,7 +23,7 @@ def test_updates_follow_the_textbook_and_the_twins(given, size):
     weights, gradients = aligned_zeros(size), aligned_zeros(size)
     weights[:] = expected = random.normal(size=size)
     optimizer = DenseOptimizer(s, weights, gradients)
-    calls, mean, square = optimizer._program.plan, 0, 0
+    calls, mean, square = optimizer.program.plan, 0, 0
     for step in range(1, 13):
         gradients[:] = gradient = random.normal(size=size) * 10 ** random.uniform(-2, 1)
         before = [

@@ -49,6 +49,8 @@ class Program:
         self._place(buffer, array)
         self._descriptors[self._numbers[buffer], 1:] = (1, *array.shape)[-2:]
 
+    keep = bind
+
     def set_rows(self, rows: int) -> None:
         if rows == self._rows and self._capacity:
             return

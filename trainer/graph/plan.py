@@ -6,7 +6,7 @@ A plan holds no memory and knows no device. A back end allocates and runs it.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,6 +78,21 @@ class Calls:
         """A buffer that takes its memory and its shape from an array bound to it."""
         self.external.append(Buffer(1, columns, dtype=dtype))
         return self.external[-1]
+
+
+class Runner(Protocol):
+    """Some calls with their memory, on a back end."""
+
+    def bind(self, buffer: Buffer, array: NDArray[Any]) -> None: ...
+
+    def keep(self, buffer: Buffer, array: NDArray[Any]) -> None:
+        """Bind state that lasts from run to run. A device may work on a copy of its own."""
+
+    def set_rows(self, rows: int) -> None: ...
+
+    def array(self, buffer: Buffer) -> NDArray[Any]: ...
+
+    def run(self) -> None: ...
 
 
 def parameter_offsets(graph: Graph, trained: bool) -> tuple[dict[str, int], int]:
