@@ -16,6 +16,7 @@ from slotrain.pserver.snapshots.transfer import Loaded
 from slotrain.pserver.store import Pull
 from slotrain.trainer import saved
 from slotrain.trainer.cpu.staging import Stage
+from slotrain.trainer.graph.matching import FeatureNames, carried
 from slotrain.trainer.network import DenseState
 
 log = logging.getLogger(__name__)
@@ -81,15 +82,27 @@ class Origin:
     def _dense_state(self, today: saved.Description) -> DenseState:
         if self._model is None:
             return DenseState({})
-        state, wanted = self._model.dense_state(), today.graph.parameters
-        for name, value in state.parameters.items():
-            if name in wanted and wanted[name].shape != value.shape:
+        state, before = self._model.dense_state(), self._model.description
+        names = [FeatureNames(day.graph, day.data.layout) for day in (before, today)]
+        parameters, moments = {}, {}
+        for name, wanted in today.graph.parameters.items():
+            if name not in state.parameters:
+                continue
+            # A new feature gets no weight, but a gain or a variance starts where it always does.
+            fill = wanted.scale if wanted.init == "constant" and len(wanted.shape) == 1 else 0.0
+            value = carried(name, state.parameters[name], wanted.shape, fill, *names)
+            if value is None:
                 raise InputError(
-                    f"train.init_from: {name} has the shape {list(value.shape)} in {self._folder},"
-                    f" but {list(wanted[name].shape)} in this job"
+                    f"train.init_from: {name} has the shape {list(state.parameters[name].shape)}"
+                    f" in {self._folder}, but {list(wanted.shape)} in this job's model"
                 )
-        kept = {name: value for name, value in state.parameters.items() if name in wanted}
-        return dataclasses.replace(state, parameters=kept)
+            parameters[name] = value
+        for key, moment in state.moments.items():
+            if (name := key.rpartition("/")[0]) in parameters:
+                value = carried(name, moment, parameters[name].shape, 0.0, *names)
+                assert value is not None
+                moments[key] = value
+        return DenseState(parameters, moments, state.updates)
 
     def _report(self, today: saved.Description, loaded: Loaded, dense: DenseState) -> None:
         keys, tables = sum(loaded.keys.values()), len(loaded.keys)
@@ -108,6 +121,11 @@ class Origin:
             changes |= {
                 "new slots": [name for name in new if name not in old],
                 "dropped slots": [name for name in old if name not in new],
+                "slots with another transform, so that their weights may not fit": [
+                    name
+                    for name in new
+                    if old.get(name, new[name]).transform != new[name].transform
+                ],
                 "new dense weights": [name for name in weights if name not in dense.parameters],
                 "dropped dense weights": [n for n in before.graph.parameters if n not in weights],
             }

@@ -1,0 +1,140 @@
+import csv
+
+import numpy as np
+import pytest
+
+from slotrain import InputError, run_job
+from slotrain.pserver.records import spans
+from slotrain.pserver.snapshots.files import Snapshot
+from slotrain.pserver.snapshots.folder import Folder
+from slotrain.trainer.models import NAMES
+from slotrain.trainer.saved import SavedModel
+from tests.support.jobs import contents
+
+SLOTS = {
+    "y": {"kind": "label"},
+    "price": {"kind": "dense", "transform": "standardize"},
+    "age": {"kind": "dense"},
+    "item": {"kind": "sparse"},
+    "seen": {"kind": "sparse", "separator": "|", "table": "item", "max_len": 3, "target": "item"},
+    "site": {"kind": "sparse"},
+    "city": {"kind": "sparse"},
+    "rank": {"kind": "dense"},
+}
+MONDAY = ["y", "price", "age", "item", "seen", "site"]
+
+
+@pytest.fixture(scope="module")
+def days(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("days"), np.random.default_rng(0)
+    for day, name in enumerate(["monday", "tuesday"]):
+        with (folder / name).open("w") as file:
+            csv.writer(file).writerow(SLOTS)
+            for price, age, rank, *keys in random.integers(9, size=(500, 8)):
+                item, site, city, *seen = keys
+                label = int(price + item + city > 12)
+                row = (
+                    label,
+                    price + 3 * day,
+                    age / 9,
+                    item,
+                    f"{seen[0]}|{seen[1]}",
+                    site,
+                    city,
+                    rank,
+                )
+                csv.writer(file).writerow(row)
+    return folder
+
+
+@pytest.fixture
+def day(days, tmp_path):
+    def run(name, slots, *overrides):
+        declared = [{"name": slot, **SLOTS[slot]} for slot in slots]
+        data = {"format": "csv", "train": days / name, "valid": days / "tuesday", "slots": declared}
+        job = {"output": tmp_path / name, "data": data, "model": {"hidden": [12]}}
+        origin = [f"train.init_from={tmp_path / 'monday/model'}"] * (name == "tuesday")
+        return run_job(job, ["train.batch_size=50", "train.optimizer.lr=0.02", *origin, *overrides])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        *([f"model.name={name}"] for name in NAMES),
+        ["model.name=dcn_v2", "model.structure=parallel", "model.cross_rank=3"],
+        ["model.name=final_mlp", "model.context=[site]", "model.batch_norm=true"],
+    ],
+    ids=" ".join,
+)
+def test_with_new_and_reordered_slots_the_scores_are_yesterdays(day, model, caplog):
+    monday = day("monday", MONDAY, *model)["valid"]
+    slots = ["city", "site", "rank", "age", "seen", "price", "item", "y"]
+    tuesday = day("tuesday", slots, *model, "train.max_steps=0")["valid"]
+    for measure in "auc", "logloss", "calibration":
+        assert tuesday[measure] == pytest.approx(monday[measure], abs=1e-5)
+    assert "new slots: city, rank" in caplog.text
+
+
+def test_a_new_slot_learns_and_a_dropped_one_is_reported(day, tmp_path, caplog):
+    caplog.set_level("INFO")
+    monday = day("monday", MONDAY, "train.epochs=5")
+    tuesday = day("tuesday", ["y", "price", "item", "seen", "city"], "train.epochs=5")
+    assert tuesday["valid"]["auc"] > monday["valid"]["auc"] + 0.03
+    for line in "dropped slots: age, site", "dropped tables: embedding/site", "% of the keys":
+        assert line in caplog.text
+    first, second = (SavedModel(tmp_path / name) for name in ("monday", "tuesday"))
+    assert second.description.data.slots[1].mean == first.description.data.slots[1].mean
+    assert second.description.lineage[0]["checksum"] == first.checksum
+
+
+def test_two_runs_equal_one_over_both_days(train, clicks, tmp_path):
+    """So rows, optimizer state, counts and the schedule's place all carry over."""
+    job = "data.shuffle=false", "train.batch_size=100", "train.schedule.warmup_steps=50"
+    train(*job, into="both")
+    train(*job, f"data.train={clicks.parent}/train/part-0000[01]", into="first")
+    rest = f"data.train={clicks.parent}/train/part-00002", f"train.init_from={tmp_path / 'first'}"
+    train(*job, *rest, into="second")
+    both, second = (contents(tmp_path / name / "model") for name in ("both", "second"))
+    assert [name for name in both if both[name] != second.get(name)] == ["model.json"]
+
+
+def test_an_origin_that_cannot_serve_is_refused(day, days, tmp_path):
+    day("monday", MONDAY)
+    (tmp_path / "strangers").write_text("y,price,age,item,seen,site\n1,1,1,a,b,c\n")
+    for override, message in {
+        "model.hidden=[7]": r"fc_?\d*\.weight has the shape \[\d+, 12\] in .* but \[\d+, 7\]",
+        "model.embedding_dim=3": "has width 8 in",
+        f"data.train={tmp_path / 'strangers'}": "none of the keys",
+        f"train.init_from={tmp_path / 'tuesday/model'}": "is inside output",
+        f"train.init_from={days}": "is not a saved model",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            day("tuesday", MONDAY, override)
+
+
+def keys_of(model):
+    snapshot = Snapshot(Folder(model / "tables"))
+    return {
+        (table, key)
+        for table in range(len(snapshot.manifest.tables))
+        for span in spans(snapshot.manifest.bits)
+        for key in snapshot.records(table, False, span).hashes.tolist()
+    }
+
+
+@pytest.mark.long
+def test_two_days_of_real_clicks_come_close_to_one_run(real_data, tmp_path):
+    parts = sorted((real_data / "criteo/train").iterdir())
+
+    def auc(name, files, **train):
+        data = {"format": "criteo", "train": files, "valid": real_data / "criteo/valid.tsv.gz"}
+        return run_job({"output": tmp_path / name, "data": data, "train": train})["valid"]["auc"]
+
+    whole = auc("whole", parts)
+    auc("first", parts[:2])
+    second = auc("second", parts[2:], init_from=tmp_path / "first/model")
+    print(f"one run: {whole:.4f}; two days: {second:.4f}")
+    assert second == pytest.approx(whole, abs=0.003)
+    assert keys_of(tmp_path / "first/model") < keys_of(tmp_path / "second/model")
