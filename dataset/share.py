@@ -51,6 +51,10 @@ class Share:
             self._steps = _steps(self._prefetcher, self._position.epoch, self._split)
         return self._steps
 
+    @property
+    def queued_blocks(self) -> int:
+        return self._prefetcher.queue.size() if self._prefetcher else 0
+
     def close(self, wait_s: float = 0) -> None:
         """Stop reading, from any thread. A loop that waits for data ends as if there were none."""
         if self._prefetcher:

@@ -6,7 +6,9 @@ import shlex
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 
+from slotrain.trainer.job.loading import load_job
 from tests.support.jobs import slotrain
 
 ROOT = Path(__file__).parents[1]
@@ -43,3 +45,11 @@ def test_examples_that_make_their_own_data_run(name, tmp_path):
     for line in SESSIONS[name].splitlines():
         slotrain(*shlex.split(line, comments=True)[1:], cwd=tmp_path)
     assert list(tmp_path.rglob("summary.json"))
+
+
+def test_the_kubernetes_manifest_holds_a_valid_job(tmp_path):
+    config, ray_job = YAML(typ="safe").load_all(ROOT / "deploy/rayjob.yaml")
+    (tmp_path / "job.yaml").write_text(config["data"]["job.yaml"])
+    assert load_job(tmp_path / "job.yaml").cluster.servers == 2
+    version = ray_job["spec"]["rayClusterSpec"]["rayVersion"]
+    assert f"\nray=={version}\n" in (ROOT / "constraints.txt").read_text()

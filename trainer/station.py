@@ -27,7 +27,9 @@ class Station:
         """Train the share's next steps, or as many as it still has."""
         assert self._training is not None
         self._worker.train(itertools.islice(self._training, steps), generation)
-        return self._worker.take_progress()
+        progress = self._worker.take_progress()
+        progress.queued_blocks = self._training.queued_blocks
+        return progress
 
     def evaluate(self, share: Share, measuring: Measuring) -> Metrics:
         self._evaluating = share

@@ -58,6 +58,7 @@ class Progress:
     #: Other workers' pushes that landed between a step's pull and its push.
     staleness_sum: int = 0
     staleness_max: int = 0
+    queued_blocks: int = 0
     #: By stage.
     seconds: dict[str, float] = field(default_factory=dict)
 

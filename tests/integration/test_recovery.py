@@ -8,45 +8,20 @@ import statistics
 import threading
 import time
 
-import numpy as np
 import pytest
 
 from slotrain import SlotrainError, run_job
-from slotrain.pserver.records import SHOWS, spans
-from slotrain.pserver.snapshots.files import Snapshot
-from slotrain.pserver.snapshots.folder import Folder
 from slotrain.trainer.job.loading import load_job
 from slotrain.trainer.job.run import run
 from tests.support.jobs import Running, contents, pids, read_json, wait_until
+from tests.support.numbered import ROWS, numbered_job, shows_of_rows
 
-ROWS = 20_000
 CLUSTER = "cluster.servers=2", "cluster.readers=2"
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """Each row has a key of its own, so the table shows how often the row was trained."""
-    folder = tmp_path_factory.mktemp("numbered")
-    for part in range(4):
-        lines = (f"1 {int(n % 7 < 2)} 1 {n} 1 {n % 7}\n" for n in range(part, ROWS, 4))
-        (folder / f"part-{part}").write_text("".join(lines))
-    (folder / "job.yaml").write_text(
-        f"""
-        data:
-          train: {folder}/part-*
-          slots: [{{name: y, kind: label}}, {{name: row, kind: sparse}}, {{name: a, kind: sparse}}]
-        model: {{hidden: [8]}}
-        train: {{epochs: 2, batch_size: 100, workers: 2}}
-        checkpoint: {{every_steps: 70}}
-        """
-    )
-    return folder / "job.yaml"
-
-
-def shows_of_rows(model):
-    snapshot = Snapshot(Folder(model / "tables"))
-    cells = [snapshot.records(0, False, span).cells for span in spans(snapshot.manifest.bits)]
-    return np.concatenate(cells)[:, SHOWS].view(np.float32).tolist()
+    return numbered_job(tmp_path_factory.mktemp("numbered"))
 
 
 def run_with_kills(job, output, overrides, kills):

@@ -1,9 +1,10 @@
 """A run's readers, workers and servers as Ray actors, and the replacement of lost ones."""
 
 import contextlib
+import functools
 import logging
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
@@ -15,15 +16,17 @@ from slotrain.pserver.client import RemoteParameters
 from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.embedded import EmbeddedParameters
 from slotrain.pserver.warming import warm_up
+from slotrain.trainer.cluster.gauges import Gauges
 from slotrain.trainer.cluster.hosts import ServerHost, WorkerHost
-from slotrain.trainer.cluster.member import Member, actor_options, cause_of
+from slotrain.trainer.cluster.member import Member, cause_of
+from slotrain.trainer.cluster.placement import actor_options
 from slotrain.trainer.cluster.readers import RayReaders, start_readers
 from slotrain.trainer.cluster.resources import check_fits, shortage
 from slotrain.trainer.job.crew import Crew
 from slotrain.trainer.job.spec import Cluster
 from slotrain.trainer.job.status import Process
 from slotrain.trainer.station import Station
-from slotrain.trainer.worker import Recipe
+from slotrain.trainer.worker import Progress, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +50,8 @@ _PASSING = (
 class RayCrew(Crew):
     readers: RayReaders
 
-    def __init__(self, cluster: Cluster, private: bool) -> None:
+    def __init__(self, cluster: Cluster, private: bool, name: str) -> None:
+        self._gauges = Gauges(name)
         self._cluster, self._private = cluster, private
         self._token = secrets.token_urlsafe(32)
         self._servers: list[Member] = []
@@ -60,7 +64,7 @@ class RayCrew(Crew):
             cluster.max_restarts,
             cluster.timeout_s,
             cluster.start_timeout_s,
-            actor_options(cluster.resources.reader),
+            functools.partial(actor_options, cluster.resources.reader),
         )
 
     def cores(self) -> int:
@@ -171,6 +175,9 @@ class RayCrew(Crew):
     @property
     def _members(self) -> list[Member]:
         return [*self._workers, *self._servers]
+
+    def observe(self, reports: Sequence[Progress]) -> None:
+        self._gauges.update(reports, self.restarts, self.parameters.stats)
 
     def processes(self) -> list[Process]:
         live = [member.process for member in self._members if member.process and not member.lost]

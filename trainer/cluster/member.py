@@ -6,19 +6,11 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError
 
-from slotrain.trainer.job.spec import Cluster, Needs
+from slotrain.trainer.cluster.placement import actor_options
+from slotrain.trainer.job.spec import Cluster
 from slotrain.trainer.job.status import Process
 
 _PING_INTERVAL_S = 0.25
-
-
-def actor_options(needs: Needs) -> dict[str, Any]:
-    return {
-        "num_cpus": needs.cores,
-        "num_gpus": needs.gpus,
-        "memory": round(needs.memory_gb * 2**30) or None,
-        "scheduling_strategy": "SPREAD",
-    }
 
 
 def cause_of(error: RayError) -> str:
@@ -31,7 +23,7 @@ class Member:
     def __init__(self, host: Any, index: int, cluster: Cluster) -> None:
         self.role: str = host.role
         self.index, self._cluster = index, cluster
-        options = actor_options(getattr(cluster.resources, self.role))
+        options = actor_options(getattr(cluster.resources, self.role), index)
         self.actor = ray.remote(concurrency_groups={"control": 2}, **options)(host).remote()
         #: None until it has started.
         self.process: Process | None = None

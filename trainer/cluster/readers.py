@@ -10,7 +10,7 @@ import os
 import socket
 import threading
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -140,17 +140,17 @@ class RayReaders:
         restarts_max: int,
         silence_s: float,
         start_s: float,
-        options: Mapping[str, Any],
+        options: Callable[[int], Mapping[str, Any]],
     ) -> None:
         host: Any = ray.remote(concurrency_groups={"ping": 1})(_ReaderHost)
         self._actors = [
             host.options(
-                **{"num_cpus": 0, "scheduling_strategy": "SPREAD", **options},
+                **options(index),
                 max_concurrency=_CALLS_AT_ONCE,
                 max_restarts=restarts_max,
                 max_task_retries=-1,
             ).remote()
-            for _ in range(count)
+            for index in range(count)
         ]
         self._silence_s, self._start_s = silence_s, start_s
         self._processes: dict[int, dict[str, Any]] = {}
@@ -215,11 +215,11 @@ def start_readers(
     restarts_max: int = 10,
     silence_s: float = 60,
     start_s: float = 300,
-    options: Mapping[str, Any] = {},
+    options: Callable[[int], Mapping[str, Any]] = lambda index: {"num_cpus": 0},
 ) -> RayReaders:
     """Start reader actors on the connected Ray, without waiting for them.
 
     Each is replaced `restarts_max` times at most, when it dies or is silent for `silence_s`. While
-    one starts, `start_s` is added to that. `options` are Ray's, such as the resources to reserve.
+    one starts, `start_s` is added to that. `options` gives Ray's for each, such as its node.
     """
     return RayReaders(count, restarts_max, silence_s, start_s, options)

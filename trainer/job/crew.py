@@ -2,7 +2,7 @@
 
 import abc
 import concurrent.futures
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -16,7 +16,7 @@ from slotrain.pserver.parameters import Parameters
 from slotrain.pserver.warming import warm_up
 from slotrain.trainer.job.status import Process
 from slotrain.trainer.station import Station
-from slotrain.trainer.worker import Recipe
+from slotrain.trainer.worker import Progress, Recipe
 
 
 class Crew(abc.ABC):
@@ -52,6 +52,9 @@ class Crew(abc.ABC):
         Returns the most rows that a surviving worker had seen trained.
         """
         raise failure
+
+    def observe(self, reports: Sequence[Progress]) -> None:  # noqa: B027
+        """Pass on each worker's latest stretch to whatever monitors the cluster."""
 
     def processes(self) -> list[Process]:
         return []

@@ -69,7 +69,7 @@ def run(job: Job, fresh: bool, watch: Callable[[dict[str, Any]], None] = lambda 
             effort = Effort.from_status(output.status())
         status = Status(output, watch)
         stack.enter_context(status.kept_up())
-        with _crew(job) as crew, contextlib.closing(Feeds(setup, crew.readers)) as feeds:
+        with _crew(setup, output) as crew, contextlib.closing(Feeds(setup, crew.readers)) as feeds:
             status.others = crew.processes
             job = setup.resolved(crew.cores(), effort.workers)
             _write_job(output, job)
@@ -83,7 +83,8 @@ def run(job: Job, fresh: bool, watch: Callable[[dict[str, Any]], None] = lambda 
 
 
 @contextlib.contextmanager
-def _crew(job: Job) -> Iterator[Crew]:
+def _crew(setup: Setup, output: Output) -> Iterator[Crew]:
+    job = setup.job
     if job.cluster is None:
         with contextlib.closing(LocalCrew()) as crew:
             yield crew
@@ -92,8 +93,11 @@ def _crew(job: Job) -> Iterator[Crew]:
 
     with connected(job.cluster.address) as private:
         from slotrain.trainer.cluster.crew import RayCrew
+        from slotrain.trainer.cluster.placement import check_shared
 
-        with contextlib.closing(RayCrew(job.cluster, private)) as ray_crew:
+        paths = [chunk.path for chunk in (*setup.train_chunks, *(setup.valid_chunks or ()))]
+        check_shared(paths, output.folder, job.cluster.start_timeout_s)
+        with contextlib.closing(RayCrew(job.cluster, private, str(output.folder))) as ray_crew:
             yield ray_crew
 
 

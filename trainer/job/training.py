@@ -162,6 +162,7 @@ class Training:
         began = self._clock()
         reports: list[Progress] = self._crew.call("train", arguments)
         now = self._clock()
+        self._crew.observe(reports)
         for report in reports:
             state.note_progress(report)
             self._unplotted.append(report.metrics)

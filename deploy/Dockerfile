@@ -1,0 +1,15 @@
+# From the project's root: docker build -f deploy/Dockerfile -t slotrain .
+FROM python:3.11-slim
+
+# KubeRay's health probes call wget.
+RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+
+COPY . /src
+# `ray[default]` adds job submission and the Prometheus endpoint.
+RUN pip install --no-cache-dir -c /src/constraints.txt /src 'ray[default]' && rm -r /src
+
+# Kernels are compiled for the processor that runs them, so each pod fills its own cache.
+ENV NUMBA_CACHE_DIR=/tmp/numba RAY_USAGE_STATS_ENABLED=0
+RUN useradd --create-home slotrain
+USER slotrain
+WORKDIR /home/slotrain

@@ -1,0 +1,126 @@
+"""A Ray cluster of several hosts on one machine: network namespaces with no route out."""
+
+import contextlib
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.jobs import wait_until
+
+SUBNET = "10.213.7"
+METRICS_PORT = 8080
+
+
+def ip(*arguments):
+    return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True).stdout
+
+
+class Hosts:
+    """Host 0 is the head. Each has its own name, address, and a folder `private` of its own."""
+
+    def __init__(self, folder):
+        self.folder, self.private = folder, folder / "private"
+        self._prefix = f"slotrain-{secrets.token_hex(3)}"
+        self._made, self._nodes = [], []
+        self.private.mkdir()
+        # With this file Ray knows its provider, and asks no cloud's metadata address.
+        (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        self._environment = os.environ | {
+            "HOME": str(folder),
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "NO_PROXY": "*",
+            "no_proxy": "*",
+        }
+        for name in "RAY_ADDRESS", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER":
+            self._environment.pop(name, None)
+
+    def start(self, count):
+        try:
+            switch = self._namespace("switch")
+            ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"network namespaces cannot be made here: {error}")
+        for host in range(count):
+            own = self._namespace(host)
+            ip(
+                "-n",
+                switch,
+                "link",
+                "add",
+                f"to{host}",
+                "type",
+                "veth",
+                "peer",
+                "eth0",
+                "netns",
+                own,
+            )
+            ip("-n", switch, "link", "set", f"to{host}", "master", "bridge0", "up")
+            ip("-n", own, "address", "add", f"{SUBNET}.{host + 1}/24", "dev", "eth0")
+            ip("-n", own, "link", "set", "eth0", "up")
+            ip("-n", own, "link", "set", "lo", "up")
+            self._start_node(host)
+
+    def _namespace(self, name):
+        ip("netns", "add", namespace := f"{self._prefix}-{name}")
+        self._made.append(namespace)
+        return namespace
+
+    def _start_node(self, host):
+        role = [f"--address={SUBNET}.1:6379"] if host else ["--head", "--port=6379"]
+        command = [
+            *("ray", "start", "--block", "--disable-usage-stats", *role),
+            *(f"--node-ip-address={SUBNET}.{host + 1}", f"--metrics-export-port={METRICS_PORT}"),
+            *("--num-cpus=2", "--object-store-memory=200000000"),
+            f"--resources={json.dumps({'TPU': 0})}",  # describing a TPU is a look-up too
+        ]
+        script = f'hostname host{host} && mount -t tmpfs none "$0" && exec "$@"'
+        log = self.folder / f"host{host}.log"
+        with log.open("w") as file:
+            inside = "unshare", "--uts", "--mount", "sh", "-c", script, self.private, *command
+            self._nodes.append(self.popen(host, *inside, stdout=file, stderr=file))
+        wait_until(lambda: "Ray runtime started" in log.read_text() or self._nodes[-1].poll())
+        assert self._nodes[-1].poll() is None, log.read_text()
+
+    def popen(self, host, *command, **options):
+        inside = ["ip", "netns", "exec", f"{self._prefix}-{host}", *map(str, command)]
+        environment = self._environment | {"PYTHONUNBUFFERED": "1"}
+        return subprocess.Popen(inside, env=environment, cwd=self.folder, text=True, **options)
+
+    def submit(self, log, *command):
+        with log.open("w") as file:
+            submit = "ray", "job", "submit", "--address=http://127.0.0.1:8265", "--"
+            return self.popen(0, *submit, *command, stdout=file, stderr=file)
+
+    def metrics(self):
+        script = (
+            "import urllib.request as web;"
+            f"print(web.urlopen('http://{SUBNET}.1:{METRICS_PORT}').read().decode())"
+        )
+        fetch = self.popen(0, sys.executable, "-c", script, stdout=subprocess.PIPE)
+        return fetch.communicate()[0]
+
+    def set_link(self, host, state):
+        ip("-n", f"{self._prefix}-switch", "link", "set", f"to{host}", state)
+
+    def kill(self, host):
+        while found := ip("netns", "pids", f"{self._prefix}-{host}").split():
+            for pid in found:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
+
+    def close(self):
+        for host, node in enumerate(self._nodes):
+            self.kill(host)
+            node.wait()
+        for namespace in self._made:
+            ip("netns", "delete", namespace)
