@@ -56,3 +56,9 @@ class Cells:
 @inline
 def set_fault(faults: I32, row: int, fault: int, place: int, first: int, second: int) -> None:
     faults[row, 0], faults[row, 1], faults[row, 2], faults[row, 3] = fault, place, first, second
+
+
+@inline
+def span_of(edges: I32, token: np.uint64) -> tuple[int, int]:
+    at = token + token
+    return int(np.int64(edges[at])), int(np.int64(edges[at + np.uint64(1)]))

@@ -4,18 +4,29 @@ import numpy as np
 
 from slotrain._native import I32, I64, U8, jit
 from slotrain.dataset.formats.base import PositionalFormat
-from slotrain.dataset.formats.cells import Cells, Encoding, set_fault
+from slotrain.dataset.formats.cells import Cells, Encoding, set_fault, span_of
 from slotrain.dataset.formats.faults import Rejection
-from slotrain.dataset.formats.scanning import TAB, first_bits, lowest_bit, matches_at
+from slotrain.dataset.formats.scanning import (
+    TAB,
+    borrowed,
+    find,
+    first_bits,
+    lowest_bit,
+    matches_at,
+    trimmed,
+)
 from slotrain.dataset.formats.values import Fault
 from slotrain.dataset.lines import Lines
 from slotrain.dataset.slots import Slot
+
+_QUOTE = ord('"')
 
 
 @jit
 def _cut(
     text: U8, starts: I64, ends: I64, extra_slots: bool, edges: I32, ranges: I32, faults: I32
 ) -> None:
+    text, edges = borrowed(text), borrowed(edges)
     fields, token = ranges.shape[1], 0
     for row in range(len(starts)):
         first, end = token, ends[row]
@@ -32,6 +43,12 @@ def _cut(
                 tabs &= tabs - np.uint64(1)
         edges[2 * token + 1] = end
         token += 1
+        if find(text, starts[row], end, _QUOTE) < end:
+            for cell in range(first, token):
+                low, high = span_of(edges, np.uint64(cell))
+                low, high = trimmed(text, low, high)
+                if high - low >= 2 and text[low] == _QUOTE and text[high - 1] == _QUOTE:
+                    edges[2 * cell], edges[2 * cell + 1] = low + 1, high - 1
         found = token - first
         if found < fields or (found > fields and not extra_slots):
             place = found if found < fields else -1
@@ -65,4 +82,6 @@ class Criteo(PositionalFormat):
             return Rejection(
                 None, f"{cause}: it lacks a cell, such as the label or an empty last one"
             )
+        if found > wanted:
+            cause += "; to pass over cells after the last slot, set `extra_slots: true`"
         return Rejection(slot, cause)

@@ -66,12 +66,12 @@ class Csv(TextFormat):
 
     def _find_header(self, head: Lines, delimiters: list[str]) -> tuple[str, int, dict[str, int]]:
         """The header is the first line with the most declared names. A title may stand above."""
-        wanted = set(map(column_name, self.wanted))
+        wanted = {column_name(slot).casefold() for slot in self.wanted}
         best: tuple[int, int, int, str, list[str]] = (-1, 0, 0, "", [])
         for line in range(len(head)):
             for delimiter in delimiters:
                 names = split_line(head.decoded(line), delimiter)
-                found = len(wanted.intersection(names))
+                found = len(wanted.intersection(map(str.casefold, names)))
                 if (found, -line, len(names)) > best[:3]:
                     best = (found, -line, len(names), delimiter, names)
             if best[0] == len(wanted):

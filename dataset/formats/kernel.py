@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotrain._native import F32, F64, I32, U8, U64, inline, jit
-from slotrain.dataset.formats.cells import Encoding, set_fault
+from slotrain.dataset.formats.cells import Encoding, set_fault, span_of
 from slotrain.dataset.formats.scanning import SPACE, borrowed, byte_at, find, trimmed, word_at
 from slotrain.dataset.formats.values import (
     Fault,
@@ -150,11 +150,6 @@ def _read_value(
 
 
 @inline
-def _span(edges: I32, token: np.uint64) -> tuple[int, int]:
-    return int(np.int64(edges[token + token])), int(np.int64(edges[token + token + _ONE]))
-
-
-@inline
 def _read_slot(
     text: U8,
     edges: I32,
@@ -173,7 +168,7 @@ def _read_slot(
     action, encoding, separator = target["action"], target["encoding"], target["separator"]
     is_lone, found = stop == token + _ONE, 0
     while token < stop:
-        after, token_end = _span(edges, token)
+        after, token_end = span_of(edges, token)
         token += _ONE
         if encoding == Encoding.TEXT or encoding == Encoding.CSV_TEXT:
             after, token_end = _cell(text, after, token_end, encoding)
@@ -250,14 +245,14 @@ def read_values(
                 pass
             elif shortcut == Shortcut.DECIMAL_KEYS and count + stop - first <= room:
                 while token < stop:
-                    start, end = _span(edges, token)
+                    start, end = span_of(edges, token)
                     key, valid = parse_long_digits(text, start, end)
                     keys[added] = key
                     added += np.uint64(not (has_padding & (key == padding)))
                     done &= valid
                     token += _ONE
             elif shortcut == Shortcut.CATEGORY and stop == first + _ONE and count < room:
-                start, end = _span(edges, token)
+                start, end = span_of(edges, token)
                 if start < end:
                     key = keys[added] = category_key(text, start, end)
                     added += np.uint64(not (has_padding & (key == padding)))
@@ -265,7 +260,7 @@ def read_values(
             elif shortcut == Shortcut.NUMBERS and stop - first == np.uint64(target["width"]):
                 column = np.uint64(target["column"])
                 while token < stop:
-                    start, end = _span(edges, token)
+                    start, end = span_of(edges, token)
                     number, valid = parse_short_number(text, start, end, point)
                     if not valid and start < end:
                         number, valid = parse_number(text, start, end, point)

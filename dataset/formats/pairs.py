@@ -6,7 +6,7 @@ import numpy as np
 
 from slotrain._native import I32, I64, U8, U64, inline, jit
 from slotrain.dataset.formats.base import CompiledFormat, column_name
-from slotrain.dataset.formats.cells import Cells, set_fault
+from slotrain.dataset.formats.cells import Cells, set_fault, span_of
 from slotrain.dataset.formats.convert import Converter, Source, key_of_text
 from slotrain.dataset.formats.scanning import borrowed, byte_at, find, split_at_blanks
 from slotrain.dataset.formats.values import Fault, category_key
@@ -78,7 +78,7 @@ def _cut(
         for token in range(tokens):
             field = token
             if token >= leading:
-                start, end = int(np.int64(spans[2 * token])), int(np.int64(spans[2 * token + 1]))
+                start, end = span_of(spans, np.uint64(token))
                 name_start, name_end, low, high = _split_pair(text, start, end, slot_first)
                 if name_start == name_end or low == high:
                     set_fault(faults, row, Fault.NOT_A_PAIR.value, -1, start, end)

@@ -54,7 +54,7 @@ class Column:
         self.counts = Counter(value for cell in self.cells for value in cell)
         self.known = [value for value in self.counts if value.lower() not in MISSING]
         self.widths = {len(cell) for cell in self.cells if cell}
-        self.is_numeric = bool(self.known) and all(map(NUMBER.fullmatch, self.known))
+        self.is_numeric = all(map(NUMBER.fullmatch, self.known)) and len(self.distinct_numbers) > 0
 
     def _separator(self) -> str | None:
         if any(len(cell) > 1 for cell in self.cells):
@@ -79,7 +79,9 @@ class Column:
 
     @cached_property
     def distinct_numbers(self) -> F64:
-        return np.unique([float(text) for text in self.known])
+        """The finite ones, in rising order."""
+        numbers = np.unique([float(text) for text in self.known])
+        return numbers[np.isfinite(numbers)]
 
     @property
     def can_be_label(self) -> bool:
@@ -208,16 +210,17 @@ def _features(column: Column, clicks: F64) -> list[Guess]:
         if len(column.widths) > 1:
             return [Guess(column.slot("skip"), "lists of floats of varying length")]
         return [_dense(column)]
+    numeric = [value for value in column.known if NUMBER.fullmatch(value)]
+    is_quantity = any("." in value for value in numeric) or _CRITEO_COUNT.fullmatch(
+        column.plain_name
+    )
+    if is_quantity and len(numeric) > max(0.8 * len(column.known), _FEW_VALUES):
+        word = min(set(column.known).difference(numeric), default=numeric[0])
+        return [Guess(column.slot("skip"), f"numbers, but also {brief(word)}: mend that to use it")]
     if column.is_near_unique or (not takes_text and column.widths == {1}):
         return [Guess(column.slot("id"), "an identifier, so only copied to predictions")]
     if not takes_text:
         return [Guess(column.slot("skip"), "words, but keys in this format are integers")]
-    numeric = [value for value in column.known if "." in value and NUMBER.fullmatch(value)]
-    if len(numeric) > max(0.9 * len(column.known), _FEW_VALUES):
-        word = next(value for value in column.known if not NUMBER.fullmatch(value))
-        return [
-            Guess(column.slot("sparse"), f"numbers, but {brief(word)} keeps it from being dense")
-        ]
     return [_sparse(column)]
 
 

@@ -125,6 +125,10 @@ def _svm(line, slots):
     return _pairs(tokens[3:], slots, False) | {"label": [label], "id": tokens[:1]}
 
 
+def _criteo(line, slots):
+    return _in_order([re.sub(r'^ *"(.*)" *$', r"\1", cell) for cell in line.split("\t")], slots)
+
+
 def _csv(line, slots):
     rows = list(csv.reader([line + "\n", "end\n"]))
     require(len(rows) == 2)
@@ -134,7 +138,7 @@ def _csv(line, slots):
 
 CUTTERS = {
     "multislot": _multislot,
-    "criteo": lambda line, slots: _in_order(line.split("\t"), slots),
+    "criteo": _criteo,
     "csv": _csv,
     "slot_value": lambda line, slots: _pairs(_tokens(line), slots, True),
     "value_slot": lambda line, slots: _pairs(_tokens(line), slots, False),

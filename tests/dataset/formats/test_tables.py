@@ -74,6 +74,8 @@ def test_criteo_rows_are_the_same_in_three_formats(write):
 def test_criteo_as_people_save_it(write):
     rows = criteo_rows(5)
     expected = read(CRITEO, write(joined(rows)))
+    quoted = [row[:14] + [f'"{cell}"' for cell in row[14:]] for row in rows]
+    assert read(CRITEO, write(joined(quoted))) == expected
     padded = [[f" {cell} " for cell in row] for row in rows]
     for text in "\ufeff" + joined(rows, end="\r\n"), joined(padded), joined([[""] * 40, *rows, []]):
         assert read(CRITEO, write(text)) == expected
@@ -114,7 +116,7 @@ def test_csv_as_people_save_it(write, text, chunk_bytes):
     [
         ("1,2.5,Köln\n", "set `header: false`"),
         ("label,prize,city\n1,2,x\n", "no column 'price'; did you mean prize"),
-        ("label,PRICE,city\n1,2,x\n", "did you mean PRICE"),
+        ("LABEL,PRICE,CITY\n1,2,x\n", "did you mean LABEL"),
         ("label,price,city,price\n1,2,x,3\n", "2 columns are named 'price'"),
         ("1,2.5,Köln\n" + CLEAN, "line 1: it looks like a row"),
     ],

@@ -48,10 +48,11 @@ def random_line(rng, name):
     if name == "multislot":
         gap = rng.choice([" ", " ", "\t", "  "])
         return gap.join(gap.join([str(len(values)), *values]) for values in fields.values())
-    if name == "criteo":
-        return "\t".join(map("|".join, fields.values()))
-    if name == "csv":
-        return ",".join(rng.choice(["{}", '"{}"']).format("|".join(v)) for v in fields.values())
+    if cells:
+        delimiter = "," if name == "csv" else "\t"
+        return delimiter.join(
+            rng.choice(["{}", '"{}"']).format("|".join(v)) for v in fields.values()
+        )
     if name == "paddle_ctr_csv":
         return " ".join(map(",".join, fields.values()))
     start = []

@@ -96,6 +96,12 @@ def test_files_as_people_save_them(header, pattern):
     assert (len(found.rows), found.rejected) == (200, [])
 
 
+def test_a_word_among_numbers_is_pointed_out():
+    job = started(write("{y},{x},{a},{x}", "label,price,a,b\n1,#DIV/0!,1,inf\n"))
+    assert (kinds(job)["price"], kinds(job)["b"]) == ("skip", "dense")
+    assert "#DIV/0!" in starter_job(["data"], None)
+
+
 def test_names_stay_text():
     names = [
         "no",
