@@ -63,10 +63,11 @@ def test_two_jobs_share_the_cluster_and_unshared_files_are_found_out(hosts, job,
     )
     train = " ".join([*COMMAND, "train", str(job), "cluster.servers=2", "train.epochs=1"])
     private = hosts.private
+    own_model = f"'model={{name: {private}/net.py:net}}'"
     scripts = {
-        "first": f"cp net.py {private}; {train} output=first model={{}} model.name={private}/net.py:net",
+        "first": f"cp net.py {private} && {train} output=first {own_model}",
         "second": f"{train} output={private}/second && cp -r {private}/second .",
-        "third": f"cp {job.parent}/part-0 {private}; {train} output=third data.train={private}/part-0",
+        "third": f"cp {job.parent}/part-0 {private}; {train} output=3 data.train={private}/part-0",
     }
     logs = {name: tmp_path / f"{name}.log" for name in scripts}
     jobs = {name: hosts.submit(logs[name], "sh", "-c", script) for name, script in scripts.items()}
