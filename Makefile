@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: install demo test test-long lint
+.PHONY: install demo test test-long test-gpu lint
 
 install: .venv/dev-installed
 
@@ -17,6 +17,10 @@ test: install
 
 test-long: install
 	$(BIN)/pytest -q -m long
+
+test-gpu: install
+	$(BIN)/pytest -q -rs -m gpu tests/gpu
+	$(BIN)/python benchmarks/gpu.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeAlias
 from slotrain.dataset.arrays import batch_of_columns, batch_of_samples
 from slotrain.dataset.batch import Batch, concatenate
 from slotrain.dataset.datasets import Dataset, count_of, slots_of
+from slotrain.dataset.devices import delivery
 from slotrain.dataset.slots import Layout, Slot, expand
 from slotrain.dataset.threads import BlockingQueue, EOFException, Prefetcher
 from slotrain.errors import InputError, SlotrainError
@@ -60,6 +61,7 @@ class Loader:
         if self._pass:
             self._pass.superseded = True
             self.reset()
+        self._deliver = delivery(self.places)
         self._pass = self._open()
         return self._pass
 
@@ -80,7 +82,7 @@ class Loader:
                     step = this.read()
                 except EOFException:
                     break
-                yield step
+                yield self._deliver(step)
             if this.superseded:
                 raise SlotrainError("a newer loop over the same loader has ended this one")
         finally:
@@ -97,7 +99,7 @@ class Loader:
         """The next step. At the end of the pass it raises `EOFException`."""
         if (this := self._pass) is None:
             raise InputError("no pass is under way; call start(), or loop over an iterable loader")
-        return this.read()
+        return self._deliver(this.read())
 
     def reset(self) -> None:
         """End the pass, with its threads and its queued batches."""

@@ -6,14 +6,15 @@ from slotrain._native import F32
 from slotrain.dataset.feed import Share
 from slotrain.dataset.reader import warm_up_gather
 from slotrain.pserver.store import Store
+from slotrain.trainer.devices import new_worker
 from slotrain.trainer.metrics.metrics import Measuring, Metrics
 from slotrain.trainer.network import DenseState
-from slotrain.trainer.worker import Progress, Recipe, Worker
+from slotrain.trainer.worker import Progress, Recipe
 
 
 class Station:
     def __init__(self, recipe: Recipe, index: int, store: Store) -> None:
-        self._worker = Worker(recipe, index, store)
+        self._worker = new_worker(recipe, index, store)
         self._training: Share | None = None
         self._evaluating: Share | None = None
         warm_up_gather()

@@ -15,6 +15,7 @@ from slotrain._native import F32
 from slotrain.dataset.arrays import batch_of_columns
 from slotrain.dataset.batch import Batch, concatenate
 from slotrain.dataset.datasets import Dataset, slots_of
+from slotrain.dataset.devices import gpu_of, on_host
 from slotrain.dataset.loaders import DatasetLoader, Loader, Places, places_of
 from slotrain.dataset.position import Position
 from slotrain.dataset.share import Step
@@ -22,8 +23,8 @@ from slotrain.dataset.slots import Layout, Slot, expand
 from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError, suggest
 from slotrain.pserver.config import RowOptimizerConfig, StoreConfig, TableConfig, TableSettings
-from slotrain.pserver.embedded import EmbeddedParameters
 from slotrain.pserver.snapshots.folder import Folder
+from slotrain.trainer.devices import local_parameters, new_worker
 from slotrain.trainer.graph.plan import parameter_offsets
 from slotrain.trainer.graph.trace import trace
 from slotrain.trainer.metrics.labels import Report, scores
@@ -61,8 +62,7 @@ class Trainer:
         seed: int = 0,
     ) -> None:
         self._places = places_of(places)
-        if any(place.startswith("gpu") for place in self._places):
-            raise InputError("this slotrain computes only on the place 'cpu'")
+        gpus = enumerate(map(gpu_of, self._places))
         if isinstance(slots, Dataset | Loader):
             self._layout = slots.layout
         else:
@@ -79,6 +79,7 @@ class Trainer:
             seed,
             _settings(Optimizer, "optimizer", optimizer),
             _settings(Schedule, "schedule", schedule or {}),
+            gpus={index: gpu for index, gpu in gpus if gpu is not None},
         )
         rows = _settings(RowOptimizerConfig, "sparse_optimizer", sparse_optimizer)
         tables = tuple(
@@ -87,8 +88,8 @@ class Trainer:
         )
         count, dense_size = len(self._places), parameter_offsets(graph, trained=True)[1]
         config = StoreConfig(tables=tables, seed=seed, workers=count, dense_size=dense_size)
-        self._tables = EmbeddedParameters(config)
-        self._workers = [Worker(recipe, index, self._tables.connect()) for index in range(count)]
+        self._tables = local_parameters(recipe, config)
+        self._workers = [new_worker(recipe, i, self._tables.connect()) for i in range(count)]
         self._threads = futures.ThreadPoolExecutor(count, "slotrain-place")
         self._generation = self._steps = 0
 
@@ -223,9 +224,9 @@ class Trainer:
             ]
             rows = batch_of_columns(Layout([s for s in needed if s.kind != "skip"]), rows)
         batches = [rows] if isinstance(rows, Batch) else rows
-        if not isinstance(batches, Sequence) or {type(batch) for batch in batches} != {Batch}:
+        if not isinstance(batches, Sequence) or {isinstance(b, Batch) for b in batches} != {True}:
             raise InputError("give a loader's step, a batch, or a dict of arrays by slot name")
-        return [_checked(batch, self._layout, labelled) for batch in batches]
+        return [_checked(on_host(batch), self._layout, labelled) for batch in batches]
 
 
 def _settings(kind: type[_Settings], argument: str, given: Section) -> _Settings:

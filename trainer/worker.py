@@ -45,6 +45,10 @@ class Recipe:
     logit_shifts: Mapping[str, float] = field(default_factory=dict)
     #: The steps that the model had behind it before this run.
     first_step: int = 0
+    #: By worker, the number of its GPU among those that its process sees. Others use the CPU.
+    gpus: Mapping[int, int] = field(default_factory=dict)
+    #: Of the matrix products on a GPU.
+    precision: str = "fp32"
 
 
 @dataclass

@@ -109,7 +109,9 @@ def check_op(function, slots, row_counts=ROW_COUNTS, tolerance=2e-4):
 
         for training, compiled in passes.items():
             statistics = network.statistics.astype(float)
-            plan, read = _twins(network, stage, out, training, weights, table_rows, statistics)
+            plan, read = twins_of_step(
+                network, stage, out, training, weights, table_rows, statistics
+            )
             compiled.run(stage, step=5, first_row=2, share=0.5)
             assert_close(compiled.value(out), read(plan.values[out].data))
             assert_close(network.statistics, statistics)
@@ -123,14 +125,14 @@ def check_op(function, slots, row_counts=ROW_COUNTS, tolerance=2e-4):
             for step in (1e-7, -1e-7):
                 point = [weights, table_rows]
                 point[moved] = point[moved] + step * direction
-                plan, read = _twins(network, stage, out, True, *point, statistics.copy())
+                plan, read = twins_of_step(network, stage, out, True, *point, statistics.copy())
                 losses.append(read(plan.values[graph.loss].data).item())
             slope = 0.5 * (losses[0] - losses[1]) / 2e-7
             np.testing.assert_allclose(gradients[moved] @ direction, slope, 1e-4, 1e-6)
     assert np.any(gradients[0]) or np.any(gradients[1])
 
 
-def _twins(network, stage, out, training, weights, table_rows, statistics):
+def twins_of_step(network, stage, out, training, weights, table_rows, statistics):
     plan, batch = Plan(network.graph, network.layout, [out], training), stage.batch
     row_weights = np.zeros(0) if batch.weights is None else batch.weights
     memory = {

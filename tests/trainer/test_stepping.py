@@ -162,7 +162,7 @@ OTHER.set_batch_generator(lambda: [([1], [[1, 2]], [[3]])])
         (lambda t: t.save("unused", slots=CLICKS[:2]), "the slots that the model was trained on"),
         (lambda _: Trainer("lr", CLICKS, {"beta": 0.5}), "optimizer.beta: .* did you mean beta"),
         (lambda _: Trainer("lr", CLICKS, "adagrad"), "optimizer.name: .*'adamw'"),
-        (lambda _: Trainer("lr", CLICKS, places="gpu:0"), "only on the place 'cpu'"),
+        (lambda _: Trainer("lr", CLICKS, places="gpu:999"), "CuPy|there is no gpu:999"),
         (lambda _: Trainer("lr", CLICKS, arguments={"size": 1}), "size"),
     ],
 )

@@ -1,6 +1,7 @@
 """A run's readers, workers and servers as Ray actors, and the replacement of lost ones."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import secrets
@@ -21,7 +22,7 @@ from slotrain.trainer.cluster.hosts import ServerHost, WorkerHost
 from slotrain.trainer.cluster.member import Member, cause_of
 from slotrain.trainer.cluster.placement import actor_options
 from slotrain.trainer.cluster.readers import RayReaders, start_readers
-from slotrain.trainer.cluster.resources import check_fits, shortage
+from slotrain.trainer.cluster.resources import check_fits, shortage, with_worker_gpus
 from slotrain.trainer.job.crew import Crew
 from slotrain.trainer.job.spec import Cluster
 from slotrain.trainer.job.status import Process
@@ -70,7 +71,12 @@ class RayCrew(Crew):
     def cores(self) -> int:
         return int(ray.cluster_resources().get("CPU", 1))
 
+    def gpus(self) -> int:
+        return int(ray.cluster_resources().get("GPU", 0))
+
     def launch(self, recipe: Recipe, config: StoreConfig) -> None:
+        if recipe.gpus:
+            self._cluster = with_worker_gpus(self._cluster)
         cluster, self.workers = self._cluster, config.workers
         self._recipe, self._config = recipe, config
         if self._private:
@@ -80,7 +86,7 @@ class RayCrew(Crew):
         # While they start, fill the cache that processes on this machine would all compile for.
         warm_up(config, remote=True)
         with EmbeddedParameters(config) as parameters:
-            Station(recipe, 0, parameters.connect())
+            Station(dataclasses.replace(recipe, gpus={}), 0, parameters.connect())
         self._await_start()
         if len(self.readers.processes()) < cluster.readers:
             raise shortage("a reader", cluster, self.workers)

@@ -28,6 +28,14 @@ def _lacking(cluster: Cluster, workers: int) -> list[str]:
     return lacking
 
 
+def with_worker_gpus(cluster: Cluster) -> Cluster:
+    """The cluster, with at least one GPU reserved for each worker."""
+    needs = cluster.resources.worker
+    worker = needs.model_copy(update={"gpus": max(needs.gpus, 1)})
+    resources = cluster.resources.model_copy(update={"worker": worker})
+    return cluster.model_copy(update={"resources": resources})
+
+
 def check_fits(cluster: Cluster, workers: int) -> None:
     """For a cluster that cannot grow, so that waiting would be in vain."""
     if lacking := _lacking(cluster, workers):

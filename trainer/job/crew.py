@@ -10,10 +10,11 @@ from slotrain.dataset.team import Readers
 from slotrain.dataset.threads import cores
 from slotrain.errors import SlotrainError
 from slotrain.pserver.config import StoreConfig
-from slotrain.pserver.embedded import EmbeddedParameters
+from slotrain.pserver.cuda.device import count_gpus
 from slotrain.pserver.faults import AbortedError
 from slotrain.pserver.parameters import Parameters
 from slotrain.pserver.warming import warm_up
+from slotrain.trainer.devices import local_parameters
 from slotrain.trainer.job.status import Process
 from slotrain.trainer.station import Station
 from slotrain.trainer.worker import Progress, Recipe
@@ -27,6 +28,9 @@ class Crew(abc.ABC):
 
     @abc.abstractmethod
     def cores(self) -> int: ...
+
+    @abc.abstractmethod
+    def gpus(self) -> int: ...
 
     @abc.abstractmethod
     def launch(self, recipe: Recipe, config: StoreConfig) -> None:
@@ -77,11 +81,14 @@ class LocalCrew(Crew):
     def cores(self) -> int:
         return cores()
 
+    def gpus(self) -> int:
+        return count_gpus()
+
     def connect(self) -> None:
         pass
 
     def launch(self, recipe: Recipe, config: StoreConfig) -> None:
-        self.parameters, self.workers = EmbeddedParameters(config), config.workers
+        self.parameters, self.workers = local_parameters(recipe, config), config.workers
         warm_up(config)
         for index in range(config.workers):
             self._stations.append(Station(recipe, index, self.parameters.connect()))

@@ -71,7 +71,8 @@ def run(job: Job, fresh: bool, watch: Callable[[dict[str, Any]], None] = lambda 
         stack.enter_context(status.kept_up())
         with _crew(setup, output) as crew, contextlib.closing(Feeds(setup, crew.readers)) as feeds:
             status.others = crew.processes
-            job = setup.resolved(crew.cores(), effort.workers)
+            units = crew.gpus() if job.train.device == "gpu" else crew.cores()
+            job = setup.resolved(units, effort.workers)
             _write_job(output, job)
             loop = Following if job.follow else Training
             training = loop(job, setup, crew, feeds, output, status, interrupts, effort)

@@ -10,6 +10,7 @@ from slotrain.dataset.spec import DataSpec
 from slotrain.dataset.transforms import fit_transforms
 from slotrain.errors import InputError, suggest
 from slotrain.pserver.config import StoreConfig, TableConfig, TableSettings
+from slotrain.pserver.cuda.device import count_gpus
 from slotrain.trainer.graph.graph import Table
 from slotrain.trainer.graph.plan import parameter_offsets
 from slotrain.trainer.graph.trace import trace
@@ -74,13 +75,18 @@ class Setup:
         return identity_of(self.job, checksum(self.graph.to_json()), origin)
 
     def resolved(self, cores: int, workers_before: int | None) -> Job:
-        """The job with no `auto` left."""
+        """The job with no `auto` left. For a job on GPUs, `cores` counts those."""
         train = self.job.train
         workers = train.workers
+        device = "gpu" if train.device == "gpu" else "cpu"
+        if train.device == "auto":
+            log.info("train.device is auto, which trains on the CPU")
         if workers == "auto":
             most = train.batch_size // _AUTO_WORKER_ROWS if train.mode == "sync" else cores
             workers = workers_before or max(1, min(cores, most, PROCESSES_MAX))
-        chosen: dict[str, Any] = {"workers": workers, "device": "cpu"}
+            if device == "gpu":  # the run may have begun on more cores than there are GPUs
+                workers = max(1, min(workers, cores))
+        chosen: dict[str, Any] = {"workers": workers, "device": device}
         if train.mode == "async":
             # Averaging is best for a few workers. More of them add more, and exchange more often.
             few = workers <= 4
@@ -99,7 +105,12 @@ class Setup:
             train.schedule,
             logit_shifts=description.logit_shifts,
             first_step=self.first_step,
+            precision=train.precision,
         )
+        if train.device == "gpu" and train.workers != "auto":
+            # Ray shows an actor only the GPU that it has reserved.
+            gpus = {index: 0 if job.cluster else index for index in range(train.workers)}
+            recipe = dataclasses.replace(recipe, gpus=gpus)
         if train.mode == "async" and train.dense_sync_steps and train.dense_merge_scale:
             merging = Merging(train.dense_sync_steps, train.dense_merge_scale)
             return dataclasses.replace(recipe, merging=merging)
@@ -149,7 +160,17 @@ class Setup:
 
 
 def _check_device(job: Job) -> None:
-    if job.train.device == "gpu":
-        raise InputError("train.device: this version has no GPU back end; use cpu or auto")
-    if job.train.precision == "bf16":
-        log.warning("train.precision: this version has no bf16 kernels, so it trains in fp32")
+    train = job.train
+    if train.device != "gpu":
+        if train.precision == "bf16":
+            log.warning("train.precision: only a GPU has bf16 kernels, so this trains in fp32")
+    elif job.cluster is None:
+        try:
+            gpus = count_gpus()
+        except InputError as missing:
+            raise InputError(f"train.device: {missing}") from None
+        if train.workers != "auto" and train.workers > gpus:
+            raise InputError(
+                f"train.workers: each worker needs a GPU of its own, and this machine has {gpus};"
+                f" set it to {gpus} or to auto"
+            )

@@ -1,0 +1,1 @@
+"""A GPU through CuPy, and tables that live in its memory."""

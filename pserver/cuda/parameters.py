@@ -1,0 +1,128 @@
+"""Embedded parameters for one worker, whose tables live on its GPU for as long as they fit."""
+
+import logging
+
+from slotrain.pserver.config import StoreConfig
+from slotrain.pserver.cuda.device import Device, DeviceMemoryError
+from slotrain.pserver.cuda.tables import DeviceTables
+from slotrain.pserver.embedded import EmbeddedParameters
+from slotrain.pserver.parameters import Place
+from slotrain.pserver.records import Span, TableStats
+from slotrain.pserver.snapshots.transfer import Loaded
+from slotrain.pserver.store import Finished, Pending, Pull, Push, Receipt, Store
+
+log = logging.getLogger(__name__)
+
+_ALL = Span(0, 0)
+
+
+def why_not_on_device(config: StoreConfig) -> str | None:
+    if config.workers > 1:
+        return f"{config.workers} workers share them"
+    if config.mode == "async":
+        return "train.mode is async"
+    if config.budget_bytes:
+        return "tables.server_memory_gb is set"
+    if any(table.settings.evicts or table.settings.admit_after > 1 for table in config.tables):
+        return "admission and eviction run there"
+    return None
+
+
+class DeviceParameters(EmbeddedParameters):
+    """The rows are in the host's tables or in the device's, which the worker's first step fills.
+
+    Snapshots pass through the host's tables, so their files are those that the CPU writes.
+    """
+
+    def __init__(self, config: StoreConfig, device: Device) -> None:
+        super().__init__(config)
+        self.device = device
+        #: None while the rows are on the host.
+        self.tables: DeviceTables | None = None
+        self._stays_on_host = False
+
+    def connect(self) -> "DeviceStore":
+        return DeviceStore(self, super().connect())
+
+    def move_in(self) -> DeviceTables | None:
+        """The tables on the device, or None if they have to stay on the host."""
+        if self.tables is not None or self._stays_on_host:
+            return self.tables
+        census = self._partition.census()
+        if any(stats.waiting for stats in census.tables):
+            self._stay("they hold keys that wait for admission")
+            return None
+        try:
+            tables = DeviceTables(self.device, self.config, census)
+            for number, stats in enumerate(census.tables):
+                if stats.keys:
+                    tables.fill(number, self._partition.export(number, False, _ALL))
+        except DeviceMemoryError:
+            self._stay(f"they do not fit gpu:{self.device.number}")
+            return None
+        super().clear()
+        self.tables = tables
+        return tables
+
+    def move_out(self, reason: str, generation: int, step: int) -> None:
+        """Go on in host memory for good, with this step next."""
+        if self.tables is not None:
+            self._copy_out(self.tables)
+            self.tables = None
+            self.start_at(generation, step)
+            self._stay(reason)
+
+    def stats(self) -> dict[str, TableStats]:
+        if self.tables is None:
+            return super().stats()
+        names = [table.name for table in self.config.tables]
+        return dict(zip(names, self.tables.census().tables, strict=True))
+
+    def clear(self) -> None:
+        self.tables = None
+        super().clear()
+
+    def save(self, folder: Place, parent: Place | None = None) -> None:
+        if self.tables is None:
+            return super().save(folder, parent)
+        try:
+            self._copy_out(self.tables)
+            super().save(folder, parent)
+        finally:
+            super().clear()
+
+    def load(self, folder: Place) -> Loaded:
+        loaded = super().load(folder)
+        self.tables = None
+        return loaded
+
+    def _copy_out(self, tables: DeviceTables) -> None:
+        census = tables.census()
+        self._partition.clear(census)
+        for number, stats in enumerate(census.tables):
+            if stats.keys:
+                self._partition.insert(number, False, tables.export(number), stats.keys)
+
+    def _stay(self, reason: str) -> None:
+        self._stays_on_host = True
+        log.warning("the tables are in host memory from here on, since %s", reason)
+
+
+class DeviceStore:
+    """Serves the host's buffers. A worker on the device reaches the tables by `parameters`."""
+
+    overlaps = False
+
+    def __init__(self, parameters: DeviceParameters, host: Store) -> None:
+        self.parameters, self._host = parameters, host
+
+    def exchange(self, push: Push | None, pull: Pull | None) -> Pending:
+        if push is not None:
+            self.parameters.move_out("the host pushes to them", push.id.generation, push.id.step)
+        tables = self.parameters.tables
+        if tables is None:
+            return self._host.exchange(push, pull)
+        return Finished(Receipt(tables.steps, tables.pull(pull) if pull else 0))
+
+    def close(self) -> None:
+        self._host.close()

@@ -1,0 +1,220 @@
+"""Stands in for the few calls of CuPy that slotrain makes, and runs the kernels through host.h.
+
+It is as late as CUDA may be: queued work runs only once something waits for it. Or, with
+`eager_inputs`, copies from the host overtake all other work. Either shows up a missing wait.
+"""
+
+import collections
+import ctypes
+import functools
+import random
+import subprocess
+import tempfile
+import threading
+import types
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+#: host.h runs one launch at a time.
+_LOCK = threading.RLock()
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+class CUDARuntimeError(RuntimeError):
+    pass
+
+
+@functools.cache
+def _library(code):
+    with tempfile.TemporaryDirectory() as folder:
+        header, library = Path(__file__).with_name("host.h"), f"{folder}/kernels.so"
+        options = "-std=c++17 -O1 -shared -fPIC -U_FORTIFY_SOURCE -fno-strict-aliasing -x c++"
+        command = ["g++", *options.split(), "-include", header, "-o", library, "-"]
+        subprocess.run(command, input=code, text=True, check=True)
+        loaded = ctypes.CDLL(library)
+    loaded.host_launch.restype = ctypes.c_char_p
+    return loaded
+
+
+class DeviceArray:
+    """What `cupy.zeros` and `cupy.asarray` give. Its values are reached by `get`."""
+
+    def __init__(self, values, device):
+        self._values, self.device = values, device
+        self.data = types.SimpleNamespace(ptr=values.ctypes.data)
+
+    def get(self):
+        return self._values.copy()
+
+
+class StandIn:
+    """Has the attributes of both `cupy` and `cupyx`."""
+
+    def __init__(self, gpus=2, capability="90"):
+        self.eager_inputs = False
+        self.limit_bytes, self.used_bytes = None, 0
+        self.launched, self.calls = set(), collections.Counter()
+        self.order = random.Random(0)
+        self._streams, self._current = weakref.WeakValueDictionary(), threading.local()
+        machine = self
+
+        class Device:
+            compute_capability = capability
+            attributes = types.MappingProxyType({"MultiProcessorCount": 1})
+
+            def __init__(self, number):
+                self.id = number
+
+            def __enter__(self):
+                machine.stack("devices").append(self)
+
+            def __exit__(self, *failure):
+                machine.stack("devices").pop()
+
+        self.cuda = types.SimpleNamespace(
+            Device=Device,
+            Stream=functools.partial(_Stream, self),
+            Event=functools.partial(_Event, self),
+            is_available=lambda: gpus > 0,
+            memory=types.SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
+            runtime=types.SimpleNamespace(
+                CUDARuntimeError=CUDARuntimeError,
+                getDeviceCount=functools.partial(self._count, gpus),
+                memcpyAsync=self._copy,
+                memcpyDefault=4,
+            ),
+        )
+
+    def stack(self, name):
+        return vars(self._current).setdefault(name, [])
+
+    def stream(self):
+        stream = self.stack("streams")[-1]
+        assert stream.device == self.stack("devices")[-1].id
+        return stream
+
+    def _count(self, gpus):
+        if not gpus:
+            raise CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
+        return gpus
+
+    def zeros(self, shape, dtype):
+        if self.limit_bytes is not None and self.used_bytes + shape > self.limit_bytes:
+            raise OutOfMemoryError(f"Out of memory allocating {shape:,} bytes")
+        values, stream = np.full(shape, 0xFF, dtype), self.stream()
+        self.used_bytes += shape
+        stream.add(functools.partial(values.fill, 0))
+        array = DeviceArray(values, self.stack("devices")[-1])
+        weakref.finalize(array, self._free, stream, values)
+        return array
+
+    def _free(self, stream, values):
+        """CuPy's pool gives freed memory only to later work on the same stream."""
+        self.used_bytes -= values.nbytes
+        stream.queue.append(functools.partial(values.fill, 0xFF))
+
+    def asarray(self, a):
+        assert a.dtype.kind in "biuf"
+        return DeviceArray(a.copy(), self.stack("devices")[-1])
+
+    def empty_pinned(self, shape, dtype):
+        return np.full(shape, 0xFF, dtype)
+
+    def RawModule(self, code, options):
+        device = self.stack("devices")[-1].id
+
+        def get_function(name):
+            assert self.stream().captured is None, "loading a kernel may not be captured"
+            return functools.partial(self._launch, _library(code), name, device)
+
+        return types.SimpleNamespace(compile=lambda: _library(code), get_function=get_function)
+
+    def _launch(self, library, name, device, grid, block, args):
+        (address,), kernel = args, getattr(library, name)
+        assert type(address) is np.uint64 and self.stream().device == device
+
+        def run():
+            self.launched.add(name.removeprefix("run_"))
+            order = self.order.getrandbits(31)
+            fault = library.host_launch(kernel, ctypes.c_void_p(int(address)), *grid, *block, order)
+            assert fault is None, f"{name}: {fault.decode()}"
+
+        self.stream().add(run, capturable=True)
+
+    def _copy(self, dst, src, size, kind, stream):
+        assert all(type(word) is int for word in (dst, src, size)) and size > 0
+        queue = self._streams[stream]
+        queue.add(functools.partial(ctypes.memmove, dst, src, size))
+        if self.eager_inputs and queue is not self.stream():
+            queue.run_until(queue.added)
+
+
+class _Event:
+    def __init__(self, machine, disable_timing):
+        self._machine = machine
+
+    def synchronize(self):
+        self._machine.calls["wait for a mark"] += 1
+        self.reach()
+
+
+class _Stream:
+    def __init__(self, machine, non_blocking):
+        self._machine, self.ptr, self.device = machine, id(self), machine.stack("devices")[-1].id
+        machine._streams[self.ptr] = self
+        self.queue, self.captured = collections.deque(), None
+        self.added = self._done = 0
+
+    def __enter__(self):
+        assert self.device == self._machine.stack("devices")[-1].id
+        self._machine.stack("streams").append(self)
+
+    def __exit__(self, *failure):
+        self._machine.stack("streams").pop()
+
+    def add(self, work, capturable=False):
+        if self.captured is not None:
+            assert capturable, "this call may not be captured"
+            self.captured.append(work)
+            return
+        self.added += 1
+        self.queue.extend([work, self._count])
+
+    def _count(self):
+        self._done += 1
+
+    def run_until(self, count):
+        assert self.captured is None, "a stream that is captured cannot be waited for"
+        with _LOCK:
+            while self._done < count:
+                self.queue.popleft()()
+
+    def synchronize(self):
+        self._machine.calls["wait for all"] += 1
+        self.run_until(self.added)
+
+    def record(self, event):
+        event.reach = functools.partial(self.run_until, self.added)
+        return event
+
+    def wait_event(self, event):
+        self.add(event.reach)
+
+    def begin_capture(self):
+        self._machine.calls["capture"] += 1
+        self.captured = []
+
+    def end_capture(self):
+        works, self.captured = self.captured, None
+
+        def launch(stream):
+            self._machine.calls["replay"] += 1
+            for work in works:
+                stream.add(work)
+
+        return types.SimpleNamespace(launch=launch)

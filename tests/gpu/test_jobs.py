@@ -1,0 +1,147 @@
+"""Jobs with train.device=gpu."""
+
+import logging
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from slotrain import InputError, SlotrainError, run_job
+from slotrain.pserver.records import SHOWS, Span
+from slotrain.pserver.snapshots.files import Snapshot
+from slotrain.pserver.snapshots.folder import Folder
+from slotrain.trainer.cuda.step import WholeStep
+from slotrain.trainer.job.loading import load_job
+from slotrain.trainer.job.setup import Setup
+from slotrain.trainer.saved import SavedModel
+from tests.support.jobs import contents
+
+SMALL = "train.max_steps=6", "model.embedding_dim=2", "model.hidden=[8]", "train.batch_size=32"
+ON_GPU = *SMALL, "train.device=gpu", "train.workers=1"
+
+
+def assert_alike(actual, expected, tolerance=1e-5):
+    assert (actual["rows"], actual["keys"]) == (expected["rows"], expected["keys"])
+    assert actual["valid"]["logloss"] == pytest.approx(expected["valid"]["logloss"], tolerance)
+
+
+@pytest.mark.parametrize(
+    ("settings", "choice"),
+    [
+        ((), "with the tables in its memory"),
+        (("tables.admit_after=2",), "in host memory, since admission and eviction run there"),
+        (("train.mode=async", "train.dense_sync_steps=2"), "since train.mode is async"),
+    ],
+)
+def test_a_job_trains_as_on_the_cpu_and_says_where_its_tables_are(
+    gpu, train, caplog, settings, choice
+):
+    caplog.set_level(logging.INFO, "slotrain")
+    expected = train(*SMALL, "train.workers=1", *settings, into="cpu")
+    assert "auto, which trains on the CPU" in caplog.text
+    assert_alike(train(*ON_GPU, *settings), expected)
+    assert choice in caplog.text
+
+
+def test_bf16_is_close_to_fp32(gpu, train):
+    actual, expected = train(*ON_GPU, "train.precision=bf16"), train(*ON_GPU, into="fp32")
+    assert_alike(actual, expected, 1e-2)
+    assert actual["valid"]["logloss"] != expected["valid"]["logloss"]
+
+
+def test_each_gpu_gets_a_worker(stand_in, train):
+    settings = *SMALL, "train.batch_size=512", "train.max_steps=2"
+    actual = train(*settings, "train.device=gpu")
+    assert actual["workers"] == 2
+    assert_alike(actual, train(*settings, "train.workers=2", into="cpu"))
+    with pytest.raises(InputError, match="a GPU of its own, and this machine has 2"):
+        train(*ON_GPU, "train.workers=3", into="many")
+
+
+def test_without_cupy_a_job_names_the_remedy(train, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(InputError, match=r"train\.device: a GPU needs CuPy.*`gpu` extra"):
+        train(*ON_GPU)
+
+
+def test_a_cluster_reserves_a_gpu_for_each_worker(clicks):
+    from slotrain.trainer.cluster.placement import actor_options
+    from slotrain.trainer.cluster.resources import with_worker_gpus
+
+    setup = Setup(load_job(clicks, ["train.device=gpu", "cluster={}", "train.batch_size=4096"]))
+    job = setup.resolved(3, workers_before=8)
+    assert setup.recipe(job).gpus == {0: 0, 1: 0, 2: 0}
+    assert actor_options(with_worker_gpus(job.cluster).resources.worker)["num_gpus"] == 1
+
+
+@pytest.mark.parametrize(("first", "second"), [("gpu", "cpu"), ("cpu", "gpu"), ("gpu", "gpu")])
+def test_a_checkpoint_moves_between_devices(gpu, train, tmp_path, monkeypatch, first, second):
+    settings = *ON_GPU, "checkpoint.every_steps=3", "tables.decay=0.5", "tables.sweep_every_steps=2"
+    expected = train(*settings, into="whole")
+    with monkeypatch.context() as patch, pytest.raises(SlotrainError, match="a crash"):
+        patch.setattr("slotrain.trainer.job.training.Training._finish", crash)
+        train(*settings, f"train.device={first}")
+    shutil.rmtree(max((tmp_path / "run/checkpoints").iterdir()))
+    actual = train(*settings, f"train.device={second}")
+    assert actual["rows"].pop("replayed") == 3 * 32
+    del expected["rows"]["replayed"]
+    assert_alike(actual, expected)
+    models = [contents(tmp_path / name / "model") for name in ("run", "whole")]
+    if first == second:
+        assert models[0] == models[1]
+    assert np.array_equal(*(shows_of(tmp_path / name / "model") for name in ("run", "whole")))
+
+
+def crash(*_):
+    raise SlotrainError("a crash")
+
+
+def shows_of(model):
+    records = Snapshot(SavedModel(Folder(model)).tables).records(0, False, Span(0, 0))
+    assert (records.cells[:, SHOWS].view(np.float32) % 1).any(), "no count has decayed"
+    return records.cells[:, : SHOWS + 2]
+
+
+@pytest.mark.parametrize("eager_inputs", [False, True])
+def test_a_step_is_one_graph_and_the_host_stays_a_step_ahead(
+    stand_in, train, tmp_path, monkeypatch, eager_inputs
+):
+    stand_in.eager_inputs = eager_inputs
+    start, calm_steps = WholeStep.start, []
+
+    def watched(whole, *arguments):
+        before, ahead = stand_in.calls.copy(), whole.tables.next_step - whole.tables.steps
+        flight = start(whole, *arguments)
+        calls = stand_in.calls - before
+        # The one wait is for the step before the last, whose lane this one takes.
+        calm_steps.append(ahead == 1 and calls == {"replay": 1, "wait for a mark": 1})
+        return flight
+
+    monkeypatch.setattr(WholeStep, "start", watched)
+    actual = train(*ON_GPU, "train.max_steps=14")
+    assert any(calm_steps)
+    assert_alike(actual, train(*ON_GPU, "train.max_steps=14", "train.device=cpu", into="cpu"))
+
+
+def test_a_job_stops_at_the_step_that_is_not_finite(gpu, train):
+    settings = *ON_GPU, "train.optimizer={name: sgd, lr: 1.0e+30}"
+    messages = []
+    for device in "gpu", "cpu":
+        with pytest.raises(SlotrainError, match="not finite at step 1") as failure:
+            train(*settings, f"train.device={device}", into=device)
+        messages.append(str(failure.value))
+    assert messages[0] == messages[1]
+
+
+@pytest.mark.gpu
+def test_the_criteo_job(real_gpu, real_data, tmp_path):
+    def run(device, into):
+        data = [f"data.{split}={real_data}/criteo/{split}*" for split in ("train", "valid")]
+        settings = *data, f"output={tmp_path / into}", f"train.device={device}", "train.workers=1"
+        return run_job(Path(__file__).parents[2] / "configs/criteo.yaml", settings)["valid"]["auc"]
+
+    assert run("gpu", "first") == pytest.approx(run("cpu", "cpu"), abs=0.002)
+    run("gpu", "again")
+    assert contents(tmp_path / "first/model") == contents(tmp_path / "again/model")

@@ -1,0 +1,168 @@
+"""A network whose weights are on a GPU, and plans bound to that GPU's kernels."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrain._native import F32
+from slotrain.dataset.slots import Layout
+from slotrain.pserver.cuda.device import Device, source_of
+from slotrain.pserver.cuda.program import Array, Launch, Program
+from slotrain.trainer.graph.graph import Graph
+from slotrain.trainer.graph.ops.fc import A_TRANSPOSED
+from slotrain.trainer.graph.plan import Buffer, Call, Calls, Plan
+from slotrain.trainer.network import Network
+
+#: Room for the parts of sums that are made in two passes.
+_PARTS_FLOATS = 1 << 22
+
+
+def kernel_source() -> str:
+    return source_of([Path(__file__).parent])
+
+
+class CudaNetwork(Network):
+    """The host's arrays of weights, statistics and moments are current only within `on_host`."""
+
+    def __init__(
+        self, graph: Graph, layout: Layout, seed: int, device: Device, precision: str
+    ) -> None:
+        self.device, self.precision = device, precision
+        self._kept: list[tuple[F32, Array]] = []
+        self._is_on_host = False
+        #: Its programs run one after the other, so they can share this.
+        self.parts = Array(device, np.float32).resize(_PARTS_FLOATS)
+        super().__init__(graph, layout, seed)
+
+    def kept(self, array: F32) -> Array:
+        """The device's copy, which all programs share."""
+        for here, there in self._kept:
+            if here is array:
+                return there
+        self._kept.append((array, Array(self.device, np.float32).write(array)))
+        return self._kept[-1][1]
+
+    @contextlib.contextmanager
+    def on_host(self) -> Iterator[None]:
+        if self._is_on_host:
+            yield
+            return
+        for here, there in self._kept:
+            here[:] = there.read()[0]
+        self._is_on_host = True
+        try:
+            yield
+        finally:
+            self._is_on_host = False
+        for here, there in self._kept:
+            there.write(here)
+
+    def runner(self, calls: Calls) -> "BoundPlan":
+        return BoundPlan(self, calls)
+
+
+class BoundPlan:
+    """A `Runner` on a GPU. What is bound, and not kept, travels with every run."""
+
+    def __init__(self, network: CudaNetwork, calls: Calls) -> None:
+        self._network, self._calls, device = network, calls, network.device
+        self._arrays: dict[Buffer, Array] = {}
+        #: What is bound to the buffers that a run reads from the host.
+        self.inputs: dict[Array, NDArray[Any]] = {}
+        self._outputs: dict[Array, NDArray[Any]] = {}
+        self._written: list[Buffer] = []
+        if isinstance(calls, Plan):
+            self._written += calls.weight_gradients, calls.row_gradients
+        self._is_training = isinstance(calls, Plan) and calls.training
+        self._rows: int | None = None
+        self._sums, self._peak = Array(device, np.int64), Array(device, np.int32).resize(1)
+        self.launches = [launch for call in calls.calls for launch in self._lower(call)]
+        self._program = Program(device, self.launches)
+
+    def on_device(self, buffer: Buffer) -> Array:
+        if buffer not in self._arrays:
+            base = self.on_device(buffer.base) if buffer.base else None
+            array = Array(self._network.device, buffer.dtype, base, buffer.offset)
+            if buffer in self._calls.constants:
+                array.write(self._calls.constants[buffer])
+            elif buffer.per_row:
+                array.resize((self._rows or 0) * buffer.rows, buffer.columns)
+            elif buffer not in self._calls.external:
+                array.resize(buffer.rows, buffer.columns)
+            self._arrays[buffer] = array
+        return self._arrays[buffer]
+
+    def bind(self, buffer: Buffer, array: NDArray[Any]) -> None:
+        own = self.on_device(buffer)
+        if buffer not in self._written:
+            self.inputs[own] = array
+        elif self._is_training:
+            self._outputs[own] = array
+            self.make_output(buffer, array.size)
+
+    def keep(self, buffer: Buffer, array: NDArray[Any]) -> None:
+        self.on_device(buffer).become(self._network.kept(array))
+
+    def make_output(self, buffer: Buffer, size: int) -> None:
+        """Give the weights' or the rows' gradients memory on the device."""
+        self.on_device(buffer).resize(1, size)
+        if buffer is self._written[-1]:
+            self._sums.resize(size)
+
+    def set_rows(self, rows: int) -> None:
+        if rows != self._rows:
+            self._rows = None  # in case memory runs out on the way
+            for buffer, array in self._arrays.items():
+                if buffer.per_row:
+                    array.resize(rows * buffer.rows, buffer.columns)
+            self._rows = rows
+
+    def array(self, buffer: Buffer) -> NDArray[Any]:
+        return self.on_device(buffer).read()
+
+    def run(self) -> None:
+        if not self.launches:
+            return
+        flight = self._program.run(self.inputs, list(self._outputs))
+        if self._outputs:
+            for target, values in zip(self._outputs.values(), flight.wait(), strict=True):
+                target[:] = values[0]
+
+    def _lower(self, call: Call) -> Sequence[Launch]:
+        """Most calls are one launch. Those in which threads must meet are cut where they do."""
+        name, given = call.kernel.name, list(call.arguments)
+        if name == "matmul":
+            del given[4]  # the CPU's working memory
+        parts, peak, sums = self._network.parts, self._peak, self._sums
+        arguments = tuple(self.on_device(a) if isinstance(a, Buffer) else a for a in given)
+        match name, arguments:
+            case "matmul", (out, a, _, bias, flags):
+                product = Launch(
+                    f"matmul_{self._network.precision}", (*arguments[:4], parts, flags)
+                )
+                joining = Launch("join_matmul", (out, a, bias, parts, flags))
+                assert isinstance(flags, int)
+                return [product, joining] if flags & A_TRANSPOSED else [product]
+            case "bias_gradient", (bias, gradient, *_):
+                joining = Launch("join_bias_gradient", (bias, gradient, parts))
+                return [Launch(name, (*arguments, parts)), joining]
+            case "unpool", (rows, out, _, offsets, _, fields, slots):
+                return [
+                    Launch("fill", (peak, 0.0)),
+                    Launch("find_peak", (peak, out)),
+                    Launch(name, (sums, *arguments[1:], peak)),
+                    Launch("join_unpool", (rows, sums, out, offsets, fields, slots, peak)),
+                ]
+            case "check_finite", (spoilt, *gradients):
+                joining = Launch("join_check_finite", (spoilt, parts))
+                return [Launch(name, (parts, *gradients)), joining]
+            case "measure_columns", _:
+                return [Launch(name, arguments[:3]), Launch("track_columns", arguments)]
+            case "shuffle_rows", (out, x, index, clock, salt, back):
+                moving = Launch(name, (out, x, index, back))
+                return [moving] if back else [Launch("draw_cycle", (index, clock, salt)), moving]
+        return [Launch(name, arguments)]
