@@ -1,6 +1,7 @@
 """Jobs with train.device=gpu."""
 
 import logging
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ from slotrain.trainer.cuda.step import WholeStep
 from slotrain.trainer.job.loading import load_job
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.saved import SavedModel
-from tests.support.jobs import contents
+from tests.support.jobs import Running, contents
 
 SMALL = "train.max_steps=6", "model.embedding_dim=2", "model.hidden=[8]", "train.batch_size=32"
 ON_GPU = *SMALL, "train.device=gpu", "train.workers=1"
@@ -67,13 +68,35 @@ def test_without_cupy_a_job_names_the_remedy(train, monkeypatch):
 
 
 def test_a_cluster_reserves_a_gpu_for_each_worker(clicks):
-    from slotrain.trainer.cluster.placement import actor_options
     from slotrain.trainer.cluster.resources import with_worker_gpus
 
     setup = Setup(load_job(clicks, ["train.device=gpu", "cluster={}", "train.batch_size=4096"]))
     job = setup.resolved(3, workers_before=8)
     assert setup.recipe(job).gpus == {0: 0, 1: 0, 2: 0}
-    assert actor_options(with_worker_gpus(job.cluster).resources.worker)["num_gpus"] == 1
+    assert with_worker_gpus(job.cluster).resources.worker.gpus == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_actors_on_ray_with_the_tables_on_servers(
+    stand_in, clicks, train, tmp_path, monkeypatch, mode
+):
+    # Every process that imports CuPy gets a stand-in, and notes which GPU Ray has given it.
+    (tmp_path / "cupy.py").write_text(
+        "import os, pathlib, sys\n"
+        "from tests.gpu.stand_in import StandIn\n"
+        "pathlib.Path(__file__).with_name('gpu-' + os.environ['CUDA_VISIBLE_DEVICES']).touch()\n"
+        "sys.modules['cupy'] = sys.modules['cupyx'] = StandIn(gpus=1)\n"
+    )
+    (tmp_path / "tests").symlink_to(Path(__file__).parents[1])
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 2}')
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    settings = *SMALL, "train.batch_size=512", f"train.mode={mode}"
+    with Running(clicks, tmp_path / "ray", *settings, "train.device=gpu", "cluster={}") as run:
+        actual = run.finish()
+    assert sorted(path.name for path in tmp_path.glob("gpu-*")) == ["gpu-0", "gpu-1"]
+    assert_alike(actual, train(*settings, "train.workers=2"), 1e-5 if mode == "sync" else 1e-2)
 
 
 @pytest.mark.parametrize(("first", "second"), [("gpu", "cpu"), ("cpu", "gpu"), ("gpu", "gpu")])
@@ -138,7 +161,10 @@ def test_a_job_stops_at_the_step_that_is_not_finite(gpu, train):
 @pytest.mark.gpu
 def test_the_criteo_job(real_gpu, real_data, tmp_path):
     def run(device, into):
-        data = [f"data.{split}={real_data}/criteo/{split}*" for split in ("train", "valid")]
+        data = [
+            f"data.train={real_data}/criteo/train",
+            f"data.valid={real_data}/criteo/valid.tsv.gz",
+        ]
         settings = *data, f"output={tmp_path / into}", f"train.device={device}", "train.workers=1"
         return run_job(Path(__file__).parents[2] / "configs/criteo.yaml", settings)["valid"]["auc"]
 
