@@ -107,8 +107,13 @@ def _runs(given: Any) -> tuple[Any, NDArray[np.int32]]:
         return given.values, offsets_of(lengths)
     if isinstance(given, np.ndarray) and given.dtype != object:
         return given, offsets_of(np.full(len(given), given.size // max(len(given), 1)))
-    rows = [row if hasattr(row, "__len__") else (row,) for row in given]
+    rows = [(row,) if _is_one_value(row) else row for row in given]
     return list(itertools.chain.from_iterable(rows)), offsets_of([len(row) for row in rows])
+
+
+def _is_one_value(row: Any) -> bool:
+    is_text = isinstance(row, str | bytes)
+    return is_text or not hasattr(row, "__len__") or getattr(row, "ndim", None) == 0
 
 
 def _keys(given: Any) -> U64:

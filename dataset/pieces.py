@@ -135,7 +135,7 @@ class PieceCache:
         self._read = read
         self._workers = workers
         self._rows_min = _KEPT_STEPS_MIN * step_rows
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._chunks: dict[int, _OpenChunk] = {}
         self._pieces: OrderedDict[tuple[int, int], Piece] = OrderedDict()
         self._rows = self._bytes = 0

@@ -78,7 +78,8 @@ class Reader:
         self._pool = Pool(setup.threads or cores())
         self._layout = setup.spec.layout_for(setup.purpose)
         self._store: RowStore | None = None
-        self._lock = threading.Lock()
+        # Reentrant: the garbage collector may close a dropped loader in a thread that holds it.
+        self._lock = threading.RLock()
         self._passes: OrderedDict[str, PieceCache] = OrderedDict()
         self._endings: dict[str, Position] = {}
         self._findings = Findings()
@@ -100,11 +101,15 @@ class Reader:
         self._pool.close()
         return_free_memory()
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise SlotrainError("the data was closed while it was being read")
+
     def _read(self, span: Span) -> Iterator[Parsed]:
         found, bad_lines = self._findings, 0
+        self._check_open()
         for part in chunks.read_chunk(self._setup.spec, span.chunk, self._setup.purpose):
-            if self._closed:
-                raise SlotrainError("the data was closed while it was being read")
+            self._check_open()
             with self._lock:
                 for order, line in enumerate(part.rejected, bad_lines):
                     found.bad_lines[span.chunk.number, order] = line

@@ -185,6 +185,7 @@ def converted(slot, column):
         (np.array([[1, 2], [3, -4]], np.int32), [1, 2, 3, 2**64 - 4], [0, 2, 4]),
         (np.array([5, 6]), [5, 6], [0, 1, 2]),
         (Ragged(np.array([[5], [6], [7]]), [0, 1, 3]), [5, 6, 7], [0, 1, 3]),
+        ([np.array(5), 6, (7, 8)], [5, 6, 7, 8], [0, 1, 2, 4]),
         ([[], []], [], [0, 0, 0]),
     ],
 )
@@ -209,6 +210,7 @@ def test_other_types_stay_exact():
         (Slot("s", "sparse"), [[1.5]], "a key must be an integer"),
         (Slot("s", "sparse"), [[2**64]], "a key must be an integer"),
         (Slot("s", "sparse"), ["12"], "a key must be an integer"),
+        (Slot("s", "sparse"), [b"12"], "a key must be an integer"),
         (Slot("s", "sparse"), [[[1, 2]]], "flat list"),
         (Slot("s", "sparse"), Ragged(np.arange(3), [0, 2]), "offsets must rise"),
         (Slot("s", "dense", shape=2), np.ones((2, 3)), r"\[rows, 2\], not \[2, 3\]"),

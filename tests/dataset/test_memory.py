@@ -44,13 +44,13 @@ print(json.dumps(sizes))
 STREAM = """
 options = FeedOptions(512, "queue", shuffle=sys.argv[3] == "True", threads=2)
 feed = Feed(spec, list_chunks(spec, files), options)
-peak = seen = 0
+sizes, seen = [], 0
 for parts in zip(*feed.shares(feed.start(), 2, False)):
     seen += sum(part.batch.rows for part in parts)
     if parts[0].number % 20 == 0:
-        peak = max(peak, resident())
+        sizes.append(resident())
 assert seen == rows
-print(peak)
+print(sizes)
 """
 
 
@@ -90,5 +90,8 @@ def test_a_row_takes_at_most_300_bytes_and_reloading_does_not_grow_the_process(m
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_queues_memory_is_flat(measure, shuffle):
     short, long = (measure(STREAM, rows, shuffle) for rows in (1_000_000, 10_000_000))
-    print("peak MB:", short >> 20, long >> 20)
-    assert long <= 1.1 * short
+    # Blocks in flight come and go, so the longer run's peak is the largest of more draws.
+    settled = [int(np.median(sizes[len(sizes) // 2 :])) for sizes in (short, long)]
+    print("MB:", settled[0] >> 20, settled[1] >> 20, "peaks:", max(short) >> 20, max(long) >> 20)
+    assert settled[1] <= 1.1 * settled[0]
+    assert max(long) <= 1.25 * max(short)

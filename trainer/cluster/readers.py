@@ -128,7 +128,8 @@ class _RayTeam:
 
     def close(self) -> None:
         for actor in self._actors:
-            actor.close.remote(self._feed)
+            # A new process has nothing to close, and Ray would print each retry.
+            actor.close.options(max_task_retries=0).remote(self._feed)
 
 
 class RayReaders:
@@ -204,6 +205,8 @@ class RayReaders:
     def close(self) -> None:
         """End the processes. Whoever still waits for one gets an error."""
         self._closed.set()
+        for watcher in self._watchers:
+            watcher.join(_PING_INTERVAL_S)  # or Ray would print that a ping was cut off
         for actor in self._actors:
             ray.kill(actor)
         for watcher in self._watchers:
