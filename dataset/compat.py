@@ -126,7 +126,7 @@ def ctr_reader(
     wanted: dict[str, Sequence[str | int]] = {"sparse": [str(slot) for slot in slots], "dense": ()}
     if file_format == "csv":
         wanted = {"sparse": sparse_slot_index, "dense": dense_slot_index}
-    columns = {}
+    columns: dict[str, str | int] = {}
     for kind, given in wanted.items():
         names = [slot.name for slot in feed_data if slot.kind == kind]
         if len(names) != len(given):

@@ -111,9 +111,10 @@ def cut(span: Span, parsed: Iterable[Parsed], rows_max: int, bad_lines_max: int)
 
 def _running_values(batch: Batch) -> I64:
     slots, rows = len(batch.layout.sparse), np.arange(1, batch.rows + 1)
+    width = batch.layout.dense_width
     if batch.offsets is None or not slots:
-        return rows * (slots + batch.dense.shape[1])
-    return rows * batch.dense.shape[1] + (batch.offsets[slots::slots] - batch.offsets[0])
+        return rows * (slots + width)
+    return np.asarray(rows * width + (batch.offsets[slots::slots] - batch.offsets[0]))
 
 
 @dataclass

@@ -224,7 +224,7 @@ class QueuePlan:
         if self.seed is not None:
             width = OPEN_CHUNKS
             chunks = permuted(chunks, len(chunks), key_of("chunks", self.seed, position.epoch))
-        spans = [self.spans[chunk] for chunk in chunks]
+        spans = [self.spans[chunk] for chunk in chunks.tolist()]
         ledger = _opening_ledger(position, self.set_aside)
         now = position.round or _refilled(Round((), 0), width, len(spans))
         hinted = now.next_chunk

@@ -227,7 +227,7 @@ def _mark_filled(batch: Batch, filled: set[str]) -> None:
         return
     if not filled.issuperset(slot.name for slot in layout.sparse):
         has_keys = np.diff(batch.full_offsets()).reshape(batch.rows, -1).any(axis=0)
-        filled.update(slot.name for slot, has in zip(layout.sparse, has_keys, strict=True) if has)
+        filled.update(layout.sparse[index].name for index in np.flatnonzero(has_keys).tolist())
     for slot in layout.dense:
         if slot.name not in filled and (np.abs(batch[slot.name]) > 0).any():
             filled.add(slot.name)

@@ -143,7 +143,8 @@ class RayReaders:
         start_s: float,
         options: Callable[[int], Mapping[str, Any]],
     ) -> None:
-        host: Any = ray.remote(concurrency_groups={"ping": 1})(_ReaderHost)
+        remote: Any = ray.remote
+        host = remote(concurrency_groups={"ping": 1})(_ReaderHost)
         self._actors = [
             host.options(
                 **options(index),
