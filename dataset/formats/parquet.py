@@ -31,9 +31,7 @@ _STORED_AS = {
 
 
 def _element_type(kind: Any) -> Any:
-    while is_list(kind) or pa.types.is_dictionary(kind):
-        kind = kind.value_type
-    return kind
+    return flattened(pa.nulls(0, kind))[0].type
 
 
 def _is_moment(kind: Any) -> bool:
@@ -55,9 +53,12 @@ def _encoding(slot: Slot, kind: Any) -> Encoding:
 
 
 def flattened(values: Any) -> tuple[Any, I64 | None]:
-    """The innermost values of a column, and for a list column where each row's begin."""
+    """The innermost values of a column, and for a list column where each row's begin.
+
+    An extension type, such as a tensor, counts as what it is stored as.
+    """
     offsets = None
-    while is_list(values.type):
+    while is_list((values := getattr(values, "storage", values)).type):
         lengths = pc.list_value_length(values).fill_null(0).to_numpy()
         bounds = np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
         values, offsets = values.flatten(), bounds if offsets is None else bounds[offsets]

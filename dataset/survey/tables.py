@@ -32,6 +32,7 @@ _NUMBER_LIST = re.compile(r"[-+.\deE]+(,[-+.\deE]+)*")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
 _SAMPLE_BYTES = 3 << 20
 _SAMPLE_VALUES = 600_000
+_RUNS = 16
 #: The share of lines that must fit a format. The rest are taken for bad lines.
 _MOST = 0.8
 _CRITEO_NAMES = ("label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27)))
@@ -288,8 +289,11 @@ def _parquet(file: File, file_count: int) -> Table:
         groups = spread(range(reader.num_row_groups), FILES_MAX)
         rows = max(_SAMPLE_VALUES // max(len(names) * file_count * len(groups), 1), 1)
         for group in groups:
-            for batch in itertools.islice(reader.iter_batches(8 * rows, [group]), 1):
-                batch = batch.take(spread(range(batch.num_rows), rows))
+            # Short runs from all over the group's first part, in case it is sorted.
+            run_rows = max(rows // _RUNS, 1)
+            stride = min(max(reader.metadata.row_group(group).num_rows // rows, 1), _RUNS)
+            runs = reader.iter_batches(run_rows, [group])
+            for batch in itertools.islice(runs, 0, stride * (rows // run_rows), stride):
                 part: list[Row] = [{} for _ in range(batch.num_rows)]
                 table.rows += part
                 for name, column in zip(names, batch.columns, strict=True):

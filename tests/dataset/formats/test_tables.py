@@ -175,6 +175,8 @@ def test_parquet_keys_follow_the_rule(write):
         "bytes": pa.array([b"-5", None]),
         "dictionary": pa.array(["-5", None]).dictionary_encode(),
         "decimal": pa.array([decimal.Decimal("-5.0"), None]),
+        "extension": pa.array(["-5", None], pa.json_()),
+        "view": pa.array(["-5", None], pa.string_view()),
         "list": pa.array([[None, -5], None]),
         "nested": pa.array([[[], ["-5"]], [None]]),
     }

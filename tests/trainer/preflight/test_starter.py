@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from slotrain.dataset.survey import tables
 from slotrain.errors import InputError
 from slotrain.trainer.job.loading import load_job
 from slotrain.trainer.job.run import run_job
@@ -100,6 +101,22 @@ def test_a_word_among_numbers_is_pointed_out():
     job = started(write("{y},{x},{a},{x}", "label,price,a,b\n1,#DIV/0!,1,inf\n"))
     assert (kinds(job)["price"], kinds(job)["b"]) == ("skip", "dense")
     assert "#DIV/0!" in starter_job(["data"], None)
+
+
+def test_sorted_parquet_of_many_types(monkeypatch):
+    monkeypatch.setattr(tables, "_SAMPLE_VALUES", 500)
+    columns = {
+        "label": [False] * 900 + [True] * 100,
+        "view": pa.array(["a", "b"] * 500, pa.string_view()),
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.full((1000, 3), 0.5)),
+        "bytes": [b"\xff", b"\xfe"] * 500,
+        "record": [{"a": 1}] * 1000,
+    }
+    pq.write_table(pa.table(columns), "data")
+    job = started("data")
+    assert list(kinds(job).values()) == ["label", "sparse", "dense", "sparse", "skip"]
+    assert read(job.data.spec, "data").column("tensor") == [[0.5] * 3] * 1000
+    assert "0.0% of" not in starter_job(["data"], None).replace("10.0%", "")
 
 
 def test_names_stay_text():
