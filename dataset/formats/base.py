@@ -130,9 +130,11 @@ class TextFormat(Format):
                         continue
                     self.prepare(head[:_HEAD_LINES])
                     prepared = True
+                    del head
                 lines = self.data_lines(block)
                 for start in range(0, len(lines), self.rows_at_once):
-                    yield from self.parse(lines[start : start + self.rows_at_once])
+                    # A queue keeps many chunks open, and a paused `parse` would keep its buffers.
+                    yield from list(self.parse(lines[start : start + self.rows_at_once]))
 
     def parsed(self, lines: Lines, converted: Converted) -> Parsed:
         rejected = [
@@ -165,7 +167,6 @@ class CompiledFormat(TextFormat):
         return explain(cells.text, cells.faults[line], slot, self.encoding)
 
     def parse(self, lines: Lines) -> Iterable[Parsed]:
-        # Not a generator: a queue keeps many chunks open, and each would keep its cells.
         cells = self.cut(lines)
         bad = np.flatnonzero(cells.faults[:, 0]).tolist()
         rejections = {line: self.reject(cells, lines, line) for line in bad}

@@ -28,6 +28,7 @@ from slotrain.dataset.formats.values import (
 from slotrain.dataset.limits import ROW_KEYS_MAX
 from slotrain.dataset.lines import Lines, lines_of
 from slotrain.dataset.parsed import Parsed
+from slotrain.dataset.slabs import scratch
 
 #: In a plan, in place of a slot's first column of numbers.
 _KEYS, _SKIPPED = -1, -2
@@ -163,7 +164,7 @@ class MultiSlot(PositionalFormat):
         if self._plan is not None:
             columns, widths = self._plan.T
             cells = len(lines) * np.count_nonzero(columns == _KEYS)
-            keys = np.empty(len(lines.text) // 2, np.uint64)
+            keys = scratch(len(lines.text) // 2, np.uint64)
             offsets = np.empty(cells + 1, np.int32)
             numbers = np.full((len(lines), widths[columns >= 0].sum()), np.nan, np.float32)
             count = _read_plain_lines(
