@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: install demo test test-long test-gpu lint
+.PHONY: install browser demo test test-long test-gpu lint
 
 install: .venv/dev-installed
 
@@ -15,7 +15,12 @@ demo: .venv/installed
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
-test-long: install
+# The report's test drives the system's Chromium.
+browser:
+	command -v chromium || command -v google-chrome || \
+	    { apt-get update && apt-get install -y chromium; }
+
+test-long: install browser
 	$(BIN)/pytest -q -m long
 
 test-gpu: install

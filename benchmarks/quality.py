@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotrain import run_job
-from slotrain.trainer.inference import Inference
+from slotrain.trainer.serving.inference import Inference
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 SEEDS = 1, 2, 3

@@ -33,18 +33,24 @@ def _tokens(values: Any) -> tuple[U8, I64, I64]:
 
 
 def cells_of(columns: Sequence[tuple[Any, I64 | None]], rows: int) -> Cells:
-    """A field for each array of values. A list column has offsets, which cut them into rows."""
-    ranges = np.empty((len(columns), rows, 2), np.int32)
+    """A field for each array of values. A list column has offsets, which cut them into rows.
+
+    An array that holds several columns, end to end, gives a field for each.
+    """
+    cells = [len(values) if offsets is None else len(offsets) - 1 for values, offsets in columns]
+    ranges = np.empty((sum(cells), 2), np.int32)
     edges = np.empty((sum(len(values) for values, _ in columns), 2), np.int32)
-    texts, size_bytes, tokens = [], 0, 0
-    for field, (values, offsets) in enumerate(columns):
+    texts, size_bytes, tokens, first = [], 0, 0, 0
+    for count, (values, offsets) in zip(cells, columns, strict=True):
         text, starts, ends = _tokens(values)
         own = edges[tokens : tokens + len(values)]
         own[:, 0], own[:, 1] = starts + size_bytes, ends + size_bytes
-        bounds = tokens + (np.arange(rows + 1) if offsets is None else offsets)
-        ranges[field, :, 0], ranges[field, :, 1] = bounds[:-1], bounds[1:]
+        bounds = tokens + (np.arange(count + 1) if offsets is None else offsets)
+        own = ranges[first : first + count]
+        own[:, 0], own[:, 1] = bounds[:-1], bounds[1:]
         texts.append(text)
-        size_bytes, tokens = size_bytes + len(text), tokens + len(values)
-    by_row = np.ascontiguousarray(ranges.view(np.int64).transpose(1, 0, 2)).view(np.int32)
+        size_bytes, tokens, first = size_bytes + len(text), tokens + len(values), first + count
+    by_field = ranges.view(np.int64).reshape(len(ranges) // max(rows, 1), rows, 1)
+    by_row = np.ascontiguousarray(by_field.transpose(1, 0, 2)).view(np.int32)
     text = np.concatenate([*texts, np.zeros(PADDING_BYTES, np.uint8)])
     return Cells(text, edges.ravel(), by_row, np.zeros((rows, 4), np.int32))

@@ -278,7 +278,7 @@ def _parquet(file: File, file_count: int) -> Table:
     import pyarrow as pa
     import pyarrow.parquet
 
-    from slotrain.dataset.formats.parquet import flattened
+    from slotrain.dataset.formats.columns import flattened
 
     with explained(file.path), open_stored(file.path) as stored:
         reader = pyarrow.parquet.ParquetFile(stored)

@@ -29,22 +29,30 @@ def _place(keys: int, count: int, hashed: np.uint64, bits: int) -> int:
 
 
 @jit
-def look_up(shards: I64, bits: int, widths: I64, keys: U64, starts: I64, rows: F32) -> int:
+def look_up(
+    shards: I64, bits: int, patches: I64, widths: I64, keys: U64, starts: I64, rows: F32
+) -> int:
     """Copy out the rows, and count the keys that have none.
 
     `shards[shard, table]` is the address of the keys, their number, and the address of the weights.
+    `patches[table]` is the same for rows that deltas have written since, and then the address and
+    the number of the keys that they have removed.
     """
     missing, row = 0, address_of(rows)
     for table in range(len(widths)):
         size = 4 * widths[table]
         for i in range(starts[table], starts[table + 1]):
             hashed = mix64(keys[i])
-            shard = np.int64(hashed >> np.uint64(1) >> np.uint64(63 - bits))
-            place = _place(shards[shard, table, 0], shards[shard, table, 1], hashed, bits)
+            place = _place(patches[table, 0], patches[table, 1], hashed, 0)
+            weights = patches[table, 2]
+            if place < 0 and _place(patches[table, 3], patches[table, 4], hashed, 0) < 0:
+                shard = np.int64(hashed >> np.uint64(1) >> np.uint64(63 - bits))
+                place = _place(shards[shard, table, 0], shards[shard, table, 1], hashed, bits)
+                weights = shards[shard, table, 2]
             if place < 0:
                 missing += 1
                 zero_bytes(row, size)
             else:
-                copy_bytes(row, shards[shard, table, 2] + place * size, size)
+                copy_bytes(row, weights + place * size, size)
             row += size
     return missing

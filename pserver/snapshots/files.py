@@ -124,19 +124,6 @@ class Snapshot:
             for number in range(len(snapshot.manifest.shards)):
                 snapshot._open(number)
 
-    def weights(self, shard: int) -> list[tuple[U64, F32]]:
-        """Each table's keys and weights in a shard. Those of a full snapshot are not copied."""
-        tables = list(enumerate(self.manifest.tables))
-        if self.parent is None:
-            file = _Tensors(self.folder, "weights", shard, self.manifest.shards[shard])
-            return [_weights_in(file, number, table) for number, table in tables]
-        found = []
-        for number, table in tables:
-            hashes, cells = self.records(number, False, Span(self.manifest.bits, shard))
-            weights = cells[:, WEIGHTS : WEIGHTS + table.width].view(np.float32).copy()
-            found.append((keys_of(hashes), weights))
-        return found
-
     def records(self, table: int, waiting: bool, span: Span) -> Records:
         """The records in a span that is no wider than a shard."""
         saved = self.manifest.tables[table]
@@ -162,9 +149,8 @@ class Snapshot:
 
     def records_like(self, table: SavedTable, waiting: bool, span: Span) -> Records:
         """Those of the table with this name and form, or none if there is no such table."""
-        form = table.name, table.width, table.state_floats
         for number, own in enumerate(self.manifest.tables):
-            if (own.name, own.width, own.state_floats) == form:
+            if own.form == table.form:
                 return self.records(number, waiting, span)
         return Records(np.empty(0, np.uint64), np.empty((0, cell_count(table, waiting)), np.uint32))
 
@@ -181,6 +167,18 @@ class Snapshot:
         twin = copy.copy(self)
         twin._latest, twin.parent = None, self.parent and self.parent.twin()
         return twin
+
+
+def own_weights(folder: Folder, manifest: Manifest, shard: int) -> list[tuple[U64, F32]]:
+    """Each table's keys and weights in a shard's file, not copied. A delta holds only changes."""
+    file = _Tensors(folder, "weights", shard, manifest.shards[shard])
+    return [_weights_in(file, number, table) for number, table in enumerate(manifest.tables)]
+
+
+def removed_keys(folder: Folder, manifest: Manifest, shard: int) -> list[U64]:
+    """For each table, the keys in a shard whose rows a delta takes away."""
+    file = _Tensors(folder, "state", shard, manifest.shards[shard])
+    return [file.get(f"{number}.removed", "U64") for number in range(len(manifest.tables))]
 
 
 def _weights_in(file: _Tensors, number: int, table: SavedTable) -> tuple[U64, F32]:

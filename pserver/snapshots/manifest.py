@@ -32,6 +32,11 @@ class SavedTable(_Entry):
     admitted: Count
     evicted: Count
 
+    @property
+    def form(self) -> tuple[str, int, int]:
+        """A delta's table builds on its parent's table of the same form, if there is one."""
+        return self.name, self.width, self.state_floats
+
 
 class SavedFile(_Entry):
     size_bytes: Count

@@ -8,12 +8,17 @@ from slotrain.errors import InputError, SlotrainError
 if TYPE_CHECKING:
     from slotrain.trainer import nn
     from slotrain.trainer.job.run import run_job
+    from slotrain.trainer.serving.predictor import Predictor
     from slotrain.trainer.stepping import Trainer
 
-__all__ = ["InputError", "SlotrainError", "Trainer", "nn", "run_job"]
+__all__ = ["InputError", "Predictor", "SlotrainError", "Trainer", "nn", "run_job"]
 
 #: Imported on first use, so that a data script or a server does not load the trainer.
-_HOMES = {"Trainer": "slotrain.trainer.stepping", "run_job": "slotrain.trainer.job.run"}
+_HOMES = {
+    "Predictor": "slotrain.trainer.serving.predictor",
+    "Trainer": "slotrain.trainer.stepping",
+    "run_job": "slotrain.trainer.job.run",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,8 +8,8 @@ import pytest
 
 from slotrain import run_job
 from slotrain.trainer import models
-from slotrain.trainer.inference import Inference
-from slotrain.trainer.score_file import write_scores
+from slotrain.trainer.serving.inference import Inference
+from slotrain.trainer.serving.score_file import write_scores
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 SLOTS = [

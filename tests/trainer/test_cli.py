@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from slotrain import InputError, run_job
-from slotrain.trainer.inference import Inference
-from slotrain.trainer.score_file import write_scores
+from slotrain.trainer.serving.inference import Inference
+from slotrain.trainer.serving.score_file import write_scores
 from tests.support.jobs import COMMAND, Running, contents, read_json, slotrain
 
 CONFIGS = Path(__file__).parents[2] / "configs"

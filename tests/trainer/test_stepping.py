@@ -7,7 +7,7 @@ import pytest
 from slotrain import InputError, SlotrainError, Trainer, nn
 from slotrain.dataset import DataLoader, EOFException, InMemoryDataset, QueueDataset, Slot
 from slotrain.dataset.compat import create_py_reader_by_data, py_reader
-from slotrain.trainer.inference import Inference
+from slotrain.trainer.serving.inference import Inference
 
 CLICKS = [Slot("click", "label"), Slot("price", "dense"), Slot("ad", "sparse")]
 ROWS = {"click": [1, 0, 1], "price": [0.5, 1.0, 2.0], "ad": [[1], [2, 3], []]}

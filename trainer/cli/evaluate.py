@@ -1,5 +1,6 @@
 import json
-from typing import Annotated
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import typer
 
@@ -9,16 +10,46 @@ from slotrain.trainer.cli import options, terminal
 def evaluate(
     model: options.Model,
     files: options.Files,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the measures as JSON.")] = False,
+    as_json: options.AsJson = False,
+    importance: Annotated[
+        bool, typer.Option("--importance", help="Give the AUC lost when each slot is shuffled.")
+    ] = False,
+    by: Annotated[
+        str | None, typer.Option(metavar="SLOT", help="Measure each value of a sparse or id slot.")
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, help="How many values --by lists.")] = 20,
     max_bad_lines: options.MaxBadLines = 0,
     pipe_command: options.PipeCommand = None,
 ) -> None:
     """Measure a saved model on labelled files."""
-    from slotrain.trainer.inference import Inference
+    from slotrain.trainer.serving.inference import Inference
 
     with terminal.noting_compilation():
-        report = Inference(model, files, max_bad_lines, pipe_command).evaluate()
+        report = Inference(model, files, max_bad_lines, pipe_command).evaluate(importance, by, top)
     if as_json:
         print(json.dumps(report, indent=2))
-    else:
-        print(terminal.printable("\n".join(terminal.evaluation_lines("evaluation", report))))
+        return
+    terminal.show(terminal.evaluation_lines("evaluation", report))
+    if "by" in report:
+        terminal.show(_value_lines(report["by"]))
+    if importance:
+        terminal.show(_importance_lines(report["importance"]))
+
+
+def _value_lines(by: dict[str, Any]) -> Iterator[str]:
+    entries = by["values"]
+    rows = [(entry["value"] or "(no value)", *list(entry.values())[1:]) for entry in entries]
+    if rows:
+        yield from terminal.table((by["slot"], *list(entries[0])[1:]), rows)
+    if more := by["distinct"] - sum(entry["value"] is not None for entry in entries):
+        yield f"and {more:,} rarer values; --top lists more"
+
+
+def _importance_lines(importance: dict[str, Any]) -> Iterator[str]:
+    measure, label = importance["measure"], importance["label"]
+    if not importance["slots"]:
+        yield f"importance is undefined: the {measure} of {label} is undefined on these rows"
+        return
+    heading = {"auc": "AUC lost", "accuracy": "accuracy lost", "rmse": "RMSE gained"}[measure]
+    yield from terminal.table(("slot", heading), list(importance["slots"].items()))
+    yield f"for {label}, with each slot in turn shuffled among {importance['rows']:,} rows"

@@ -8,8 +8,10 @@ from slotrain.errors import InputError, SlotrainError
 from slotrain.trainer.cli import terminal
 from slotrain.trainer.cli.check import check
 from slotrain.trainer.cli.evaluate import evaluate
+from slotrain.trainer.cli.export import export
 from slotrain.trainer.cli.import_paddle import import_paddle
 from slotrain.trainer.cli.init import init
+from slotrain.trainer.cli.inspect import inspect
 from slotrain.trainer.cli.predict import predict
 from slotrain.trainer.cli.pserver import pserver
 from slotrain.trainer.cli.synth import synth
@@ -27,6 +29,8 @@ app.command()(check)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(predict)
+app.command()(export)
+app.command()(inspect)
 app.command()(synth)
 app.command()(import_paddle)
 app.command()(pserver)

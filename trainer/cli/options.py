@@ -1,4 +1,4 @@
-"""The arguments that `eval` and `predict` share."""
+"""The arguments that the commands for a saved model share."""
 
 from typing import Annotated, TypeAlias
 
@@ -16,3 +16,4 @@ MaxBadLines: TypeAlias = Annotated[
 PipeCommand: TypeAlias = Annotated[
     str | None, typer.Option(help="A filter in place of the model's own. `cat` is none.")
 ]
+AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -15,8 +15,8 @@ def predict(
     pipe_command: options.PipeCommand = None,
 ) -> None:
     """Score files with a saved model: the id slots and a score for each row, in input order."""
-    from slotrain.trainer.inference import Inference
-    from slotrain.trainer.score_file import write_scores
+    from slotrain.trainer.serving.inference import Inference
+    from slotrain.trainer.serving.score_file import write_scores
 
     with terminal.noting_compilation():
         inference = Inference(model, files, max_bad_lines, pipe_command)

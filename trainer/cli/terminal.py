@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -20,6 +20,29 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     console.print(printable(text))
+
+
+def show(lines: Iterable[str]) -> None:
+    """Print a command's result. A line break in a user's text does not start a line."""
+    for line in lines:
+        print(printable(line).replace("\n", "\\n"))
+
+
+def table(headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
+    """Aligned lines, after an empty one. Nothing is cut or wrapped, so that `grep` works."""
+
+    def text(cell: Any) -> str:
+        if isinstance(cell, str):
+            return printable(cell).replace("\n", "\\n").replace("\t", "\\t")
+        return "-" if cell is None else format(cell, ".4f" if isinstance(cell, float) else ",")
+
+    columns = []
+    for column in zip(headings, *rows, strict=True):
+        cells = list(map(text, column))
+        pad = str.ljust if isinstance(column[-1], str) else str.rjust
+        width = max(map(len, cells))
+        columns.append([pad(cell, width) for cell in cells])
+    return ["", *("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))]
 
 
 class _Handler(logging.Handler):

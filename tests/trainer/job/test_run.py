@@ -6,10 +6,10 @@ import pytest
 
 from slotrain import InputError, SlotrainError, run_job
 from slotrain.pserver.snapshots.folder import Folder
-from slotrain.trainer.inference import Inference
 from slotrain.trainer.job.loading import load_job
 from slotrain.trainer.job.output import Output
 from slotrain.trainer.job.run import run
+from slotrain.trainer.serving.inference import Inference
 from tests.support.jobs import contents, read_json
 
 

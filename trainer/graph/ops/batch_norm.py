@@ -11,7 +11,7 @@ from slotrain.trainer.graph.ops.parameter import parameter
 from slotrain.trainer.graph.plan import Buffer, Plan, Value
 from slotrain.trainer.graph.tensor import ModelError, Tensor, apply_like, current_trace, row_shape
 
-_EPSILON = 1e-5
+EPSILON = 1e-5
 #: What is left of the earlier batches' weight after each step.
 _MEMORY = 0.9
 
@@ -57,7 +57,7 @@ def measure_columns(
 def _normalize_twin(
     out: Matrix, x: Matrix, mean: Floats, variance: Floats, root: Floats, gain: Floats, bias: Floats
 ) -> None:
-    root[:] = 1 / np.sqrt(variance + _EPSILON)
+    root[:] = 1 / np.sqrt(variance + EPSILON)
     out[:] = (x - mean) * root * gain + bias
 
 
@@ -66,7 +66,7 @@ def normalize(
     out: Matrix, x: Matrix, mean: Floats, variance: Floats, root: Floats, gain: Floats, bias: Floats
 ) -> None:
     for column in range(len(root)):
-        root[column] = 1 / np.sqrt(variance[column] + _EPSILON)
+        root[column] = 1 / np.sqrt(variance[column] + EPSILON)
     for row in range(len(x)):
         for i in range(len(root)):
             out[row, i] = (x[row, i] - mean[i]) * root[i] * gain[i] + bias[i]

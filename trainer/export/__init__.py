@@ -1,0 +1,1 @@
+"""A model in open formats: ONNX, Parquet and a manifest."""

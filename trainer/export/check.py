@@ -1,0 +1,110 @@
+"""Scores made-up rows from an export's files, and holds the result to the trainer's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import pyarrow.parquet as pq
+
+from slotrain._native import F32, U64
+from slotrain.dataset.batch import Batch, Ragged, offsets_of
+from slotrain.errors import SlotrainError
+from slotrain.trainer.serving.loaded import LoadedModel
+
+#: Relative, for a predicted number above 1.
+TOLERANCE = 1e-5
+_ROWS = 256
+_KEYS_MAX = 3
+
+
+def check_export(model: LoadedModel, folder: Path, manifest: Mapping[str, Any]) -> float:
+    """Returns the largest difference."""
+    tables = {name: _first_rows(folder, entry) for name, entry in manifest["tables"].items()}
+    batch = _made_up_rows(model, tables)
+    inputs = {
+        entry["name"]: _input(entry, manifest["slots"], tables, batch).astype(np.float32)
+        for entry in manifest["inputs"]
+    }
+    network = str(folder / manifest["network"])
+    session = onnxruntime.InferenceSession(network, providers=["CPUExecutionProvider"])
+    exported, expected = np.hstack(session.run(None, inputs)), model.scores(batch)
+    # A model may have no answer for a made-up row, such as the log of a negative number.
+    known = np.isfinite(expected)
+    if not known.any():
+        raise SlotrainError("the export cannot be checked: none of the model's scores is finite")
+    exported, expected = exported[known], expected[known]
+    difference = float((np.abs(exported - expected) / np.maximum(np.abs(expected), 1)).max())
+    if not difference <= TOLERANCE:
+        raise SlotrainError(
+            f"the export's scores differ from the trainer's by {difference:.1e}, which is over"
+            f" {TOLERANCE:.0e}, so it was not kept"
+        )
+    return difference
+
+
+def _first_rows(folder: Path, table: Mapping[str, Any]) -> tuple[U64, F32]:
+    """Keys lie in the order of their hashes, so the first ones are a fair sample."""
+    with pq.ParquetFile(folder / table["file"]) as file:
+        for part in file.iter_batches(_ROWS):
+            weights = part["weights"].flatten().to_numpy().reshape(-1, table["width"])
+            return part["key"].to_numpy(), weights
+    return np.empty(0, np.uint64), np.empty((0, table["width"]), np.float32)
+
+
+def _made_up_rows(model: LoadedModel, tables: Mapping[str, tuple[U64, F32]]) -> Batch:
+    description, random = model.saved.description, np.random.default_rng(0)
+    layout = description.data.layout_for("predict")
+    lengths = random.integers(0, _KEYS_MAX + 1, (_ROWS, len(layout.sparse)))
+    slot_of_key = np.repeat(np.tile(np.arange(len(layout.sparse)), _ROWS), lengths.ravel())
+    keys = random.integers(0, 2**64, len(slot_of_key), np.uint64)
+    for number, slot in enumerate(layout.sparse):
+        own = [t.name for t in description.graph.tables if t.key_space == (slot.table or slot.name)]
+        samples = [tables[name][0] for name in own if len(tables[name][0])]
+        # Of a key past the end of some table's sample, the check could not know that row.
+        if samples and len(known := _common(samples)):
+            places = np.flatnonzero((slot_of_key == number) & (random.random(len(keys)) < 0.9))
+            keys[places] = random.choice(known, len(places))
+    dense = random.random((_ROWS, layout.dense_width), np.float32)
+    return Batch(layout, keys, offsets_of(lengths.ravel()), dense, np.empty((_ROWS, 0), np.float32))
+
+
+def _common(samples: list[U64]) -> U64:
+    keys, counts = np.unique(np.concatenate(samples), return_counts=True)
+    return keys[counts == len(samples)]
+
+
+def _input(
+    entry: Mapping[str, Any],
+    slots: Mapping[str, Any],
+    tables: Mapping[str, tuple[U64, F32]],
+    batch: Batch,
+) -> Any:
+    result = np.zeros((batch.rows, *entry["shape"][1:]))
+    if entry["kind"] == "dense":
+        parts = [batch[name].reshape(batch.rows, -1) for name in entry["slots"]]
+        return np.hstack(parts).reshape(result.shape) if parts else result
+    for number, name in enumerate(entry["slots"]):
+        keys, rows, positions = _seen(batch[name], slots[name])
+        if entry["kind"] == "mask":
+            result[rows, positions] = 1
+            continue
+        known, weights = tables[entry["tables"][number]]
+        vectors = (keys[:, None] == known) @ weights
+        if entry["kind"] == "sequence":
+            result[rows, positions] = vectors
+        else:
+            shares = np.bincount(rows)[rows, None] if slots[name]["pool"] == "mean" else 1
+            np.add.at(result[:, number], rows, vectors / shares)
+    return result
+
+
+def _seen(column: Ragged, slot: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+    """The keys that `max_len` leaves, with each one's row and its position there."""
+    lengths, limit = np.diff(column.offsets), min(slot["max_len"] or _KEYS_MAX, _KEYS_MAX)
+    rows = np.repeat(np.arange(len(lengths)), lengths)
+    skipped = np.maximum(lengths - limit, 0) * (slot["keep"] == "last")
+    positions = np.arange(len(rows)) - (column.offsets[:-1] + skipped)[rows]
+    kept = (positions >= 0) & (positions < limit)
+    return column.values[kept], rows[kept], positions[kept]

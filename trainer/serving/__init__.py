@@ -1,0 +1,1 @@
+"""A saved model in use: scoring, export, inspection and explanation."""

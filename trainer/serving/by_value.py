@@ -1,0 +1,99 @@
+"""A model's measures for each value of one slot."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from slotrain.dataset.batch import Batch, Ragged, join_columns, offsets_of
+from slotrain.dataset.formats.arrow import is_list
+from slotrain.dataset.formats.base import column_name
+from slotrain.dataset.formats.convert import key_of_text
+from slotrain.dataset.slots import Slot
+from slotrain.dataset.sources import Chunk, explained, open_stored
+from slotrain.dataset.spec import DataSpec
+from slotrain.errors import InputError, suggest
+from slotrain.trainer.metrics.labels import LabelMetrics, Report
+from slotrain.trainer.metrics.metrics import EXACT_BINS
+from slotrain.trainer.serving.loaded import LoadedModel
+
+
+class ByValue:
+    """Holds each row's values, logits and label until the end, when the top values are known."""
+
+    def __init__(
+        self, model: LoadedModel, spec: DataSpec, chunks: Sequence[Chunk], name: str, top: int
+    ) -> None:
+        self._model, self._top = model, top
+        self._label = next(iter(model.outputs.values()))
+        choices = {slot.name: slot for slot in (*spec.layout.sparse, *spec.layout.ids)}
+        if name not in choices:
+            raise InputError(f"--by: no sparse or id slot is {name}; {suggest(name, choices)}")
+        self._slot = slot = choices[name]
+        #: What the files must be read with. A key may be a hash, so its cell is read as text too.
+        self.spec, self._cell = spec, None
+        if slot.kind == "sparse" and not slot.makes_key and _has_text(spec, chunks, slot):
+            self._cell = f"{name} (text)"
+            twin = Slot(self._cell, "id", column=name if slot.column is None else slot.column)
+            self.spec = spec.model_copy(update={"slots": (*spec.slots, twin)})
+        self._columns: list[tuple[Any, ...]] = []
+        #: Some keys, each with a cell that holds it.
+        self._examples: list[tuple[NDArray[Any], NDArray[Any]]] = []
+
+    def add(self, batch: Batch) -> None:
+        values = batch[self._slot.name]
+        if not isinstance(values, Ragged):
+            values = Ragged(values[values != ""], offsets_of(values != ""))
+        if self._cell:
+            keys, first = np.unique(values.values, return_index=True)
+            self._examples.append((keys, batch[self._cell][_rows_of(values)[first]]))
+        name = self._label.name
+        weights = np.ones(batch.rows, np.float32) if batch.weights is None else batch.weights.copy()
+        logits = self._model.logits(batch)[name]
+        self._columns.append((values, logits, batch[name][:, 0].copy(), weights))
+
+    def report(self) -> Report:
+        """The most frequent values, and then the rows with none. A row counts for each value."""
+        report: Report = {"slot": self._slot.name, "label": self._label.name, "distinct": 0}
+        if not self._columns:
+            return report | {"values": []}
+        values, logits, labels, weights = map(join_columns, zip(*self._columns, strict=True))
+        distinct, numbers = np.unique(values.values, return_inverse=True)
+        # A row that repeats a value counts for it once.
+        numbers, rows = np.divmod(np.unique(numbers * len(labels) + _rows_of(values)), len(labels))
+        top = np.argsort(-np.bincount(numbers), kind="stable")[: self._top]
+        groups = [(self._text(distinct[number]), rows[numbers == number]) for number in top]
+        entries = []
+        for value, own in (*groups, (None, np.flatnonzero(np.diff(values.offsets) == 0))):
+            if len(own):
+                metrics = LabelMetrics(self._label, EXACT_BINS)
+                metrics.add(logits[own], labels[own], weights[own])
+                entries.append({"value": value, "rows": len(own), **metrics.report()})
+        return report | {"distinct": len(distinct), "values": entries}
+
+    def _text(self, value: Any) -> str:
+        if self._slot.bounds is not None:
+            bounds = (-np.inf, *self._slot.bounds, np.inf)
+            return f"[{bounds[int(value)]:g}, {bounds[int(value) + 1]:g})"
+        cells = (cell for keys, own in self._examples for cell in own[keys == value])
+        cell, separator = next(cells, ""), self._slot.separator
+        texts = cell.split(separator) if separator else [cell]
+        return next((t.strip() for t in texts if t and key_of_text(t) == value), str(value))
+
+
+def _rows_of(column: Ragged) -> NDArray[Any]:
+    return np.repeat(np.arange(len(column.offsets) - 1), np.diff(column.offsets))
+
+
+def _has_text(spec: DataSpec, chunks: Sequence[Chunk], slot: Slot) -> bool:
+    """Whether a slot's cell is one piece of text, as that of an id slot must be."""
+    if spec.format != "parquet":
+        return spec.format in ("csv", "criteo")
+    for path in {chunk.path for chunk in chunks if chunk.size_bytes}:
+        with explained(path), open_stored(path) as file:
+            schema = pq.read_schema(file)
+        if any(field.name == column_name(slot) and is_list(field.type) for field in schema):
+            return False
+    return True

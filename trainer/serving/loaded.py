@@ -1,0 +1,67 @@
+"""A saved model in memory, which never changes and which any number of threads may share."""
+
+import functools
+from collections import Counter, deque
+
+import numpy as np
+
+from slotrain._native import F32, F64
+from slotrain.dataset.batch import Batch
+from slotrain.dataset.slots import Slot
+from slotrain.errors import InputError
+from slotrain.pserver.saved import SavedTables
+from slotrain.trainer.metrics.labels import scores
+from slotrain.trainer.network import Network
+from slotrain.trainer.saved import SavedModel
+from slotrain.trainer.scoring import SCORING_ROWS, Scorer
+
+
+class LoadedModel:
+    def __init__(self, saved: SavedModel, tables: SavedTables | None = None) -> None:
+        self.saved, self.tables = saved, tables or SavedTables(saved.tables)
+        description = saved.description
+        self._network = Network(description.graph, description.data.layout_for("predict"), seed=0)
+        self._network.assign(saved.weights())
+        #: A scorer has buffers, so each call in progress takes one to itself.
+        self._idle = deque([self.scorer()])
+
+    def scorer(self) -> Scorer:
+        return Scorer(self._network, self.tables, self.saved.description.logit_shifts)
+
+    @functools.cached_property
+    def outputs(self) -> dict[str, Slot]:
+        """The labels that the model scores, by the name of their scores."""
+        description = self.saved.description
+        labels = [s for s in description.data.layout.labels if s.name in description.graph.logits]
+        if not labels:
+            raise InputError(f"{self.saved.folder} gives no logits, so there is nothing to predict")
+        return {"score" if len(labels) == 1 else f"score_{slot.name}": slot for slot in labels}
+
+    def columns(self) -> list[str]:
+        """The names of the columns of `scores`: one for each label, or for each of its classes."""
+        columns = [
+            f"{name}_{number}" if label.classes else name
+            for name, label in self.outputs.items()
+            for number in range(label.classes or 1)
+        ]
+        name, count = Counter(columns).most_common(1)[0]
+        if count > 1:
+            raise InputError(f"two labels would both have a column named {name}")
+        return columns
+
+    def logits(self, batch: Batch) -> dict[str, F32]:
+        """By label: [rows, outputs]."""
+        try:
+            scorer = self._idle.pop()
+        except IndexError:
+            scorer = self.scorer()
+        starts = range(0, max(batch.rows, 1), SCORING_ROWS)
+        parts = [
+            scorer.logits(batch.slice(at, min(at + SCORING_ROWS, batch.rows))) for at in starts
+        ]
+        self._idle.append(scorer)
+        return {label: np.concatenate([part[label] for part in parts]) for label in parts[0]}
+
+    def scores(self, batch: Batch) -> F64:
+        logits = self.logits(batch)
+        return np.hstack([scores(label, logits[label.name]) for label in self.outputs.values()])
