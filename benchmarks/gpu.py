@@ -31,10 +31,11 @@ def ours(folder: Path, batch: int) -> tuple[float, dict[str, float]]:
     return summary["rows_per_second"], summary["time"]
 
 
-def pytorch(batch: int, device: str = "cuda") -> float:
+def pytorch(batch: int) -> float:
     """It gets every advantage: fixed tables, no deduplication, and batches already on the GPU."""
     import torch
 
+    device = "cuda"
     sizes, random = VOCABULARIES.astype(np.int64), np.random.default_rng(0)
     drawn = random.zipf(1.15, (16, batch, len(sizes))) % sizes + sizes.cumsum() - sizes
     pool = torch.as_tensor(drawn, device=device)
@@ -45,7 +46,7 @@ def pytorch(batch: int, device: str = "cuda") -> float:
     widths = itertools.pairwise([len(sizes) * WIDTH + DENSE, *HIDDEN, 1])
     layers = [layer for pair in widths for layer in (torch.nn.Linear(*pair), torch.nn.ReLU())]
     net = torch.nn.Sequential(*layers[:-1]).to(device)
-    adam = torch.optim.Adam(net.parameters(), fused=True, capturable=device == "cuda")
+    adam = torch.optim.Adam(net.parameters(), fused=True, capturable=True)
 
     def step() -> None:
         flat = keys.view(-1)

@@ -77,9 +77,10 @@ def test_a_cluster_reserves_a_gpu_for_each_worker(clicks):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("mode", ["sync", "async"])
+# Two async workers would not give the same model twice.
+@pytest.mark.parametrize(("mode", "workers"), [("sync", 2), ("async", 1)])
 def test_actors_on_ray_with_the_tables_on_servers(
-    stand_in, clicks, train, tmp_path, monkeypatch, mode
+    stand_in, clicks, tmp_path, monkeypatch, mode, workers
 ):
     # Every process that imports CuPy gets a stand-in, and notes which GPU Ray has given it.
     (tmp_path / "cupy.py").write_text(
@@ -92,11 +93,14 @@ def test_actors_on_ray_with_the_tables_on_servers(
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 2}')
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    settings = *SMALL, "train.batch_size=512", f"train.mode={mode}"
-    with Running(clicks, tmp_path / "ray", *settings, "train.device=gpu", "cluster={}") as run:
-        actual = run.finish()
-    assert sorted(path.name for path in tmp_path.glob("gpu-*")) == ["gpu-0", "gpu-1"]
-    assert_alike(actual, train(*settings, "train.workers=2"), 1e-5 if mode == "sync" else 1e-2)
+    settings = *SMALL, "cluster={}", f"train.mode={mode}", f"train.workers={workers}"
+    settings += ("train.dense_sync_steps=2",) if mode == "async" else ()
+    summaries = []
+    for device in "gpu", "cpu":
+        with Running(clicks, tmp_path / device, *settings, f"train.device={device}") as run:
+            summaries.append(run.finish())
+    assert len(list(tmp_path.glob("gpu-[01]"))) == workers
+    assert_alike(*summaries)
 
 
 @pytest.mark.parametrize(("first", "second"), [("gpu", "cpu"), ("cpu", "gpu"), ("gpu", "gpu")])
