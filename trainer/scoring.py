@@ -24,7 +24,10 @@ class Scorer:
     ) -> None:
         self._store, self._shifts = store, logit_shifts
         self._stage = network.stage()
-        self.forward = network.compile([*network.graph.logits.values(), *fetch], training=False)
+        graph = network.graph
+        #: A model without logits has only its loss to be measured by.
+        self._loss = [] if graph.logits or graph.loss is None else [graph.loss]
+        self.forward = network.compile([*graph.logits.values(), *self._loss, *fetch], False)
 
     def logits(self, batch: Batch) -> dict[str, F32]:
         """By label: [rows, outputs]."""
@@ -39,7 +42,8 @@ class Scorer:
     def measure(self, batches: Iterable[Batch], measuring: Measuring) -> Metrics:
         metrics = Metrics(measuring)
         for batch in batches:
-            metrics.add(batch, self.logits(batch))
+            logits = self.logits(batch)
+            metrics.add(batch, logits, self.forward.loss() if self._loss and batch.rows else None)
             keys, unseen = self._stage.count_unseen()
             metrics.keys += keys
             metrics.unseen_keys += unseen

@@ -120,6 +120,15 @@ def test_datasets(kind, places, tmp_path):
         trainer.save(tmp_path)
 
 
+def test_a_model_without_logits_is_measured_by_its_loss(tmp_path):
+    (tmp_path / "part").write_text("1 0 1 1 1 7\n1 0 1 2 1 7\n1 0 1 6 1 7\n")
+    dataset = QueueDataset()
+    dataset.init(batch_size=2, use_var=CLICKS)
+    dataset.set_filelist([tmp_path / "part"])
+    trainer = Trainer(lambda x: nn.fc(x.dense, 1, weight_init=2.0).mean(), dataset)
+    assert trainer.infer_from_dataset(dataset) == {"rows": 3, "loss": 6}
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_places_change_nothing_even_where_one_has_no_rows(reduction):
     def model(x):

@@ -83,7 +83,7 @@ def measures(report: dict[str, Any]) -> str:
     return ", ".join(
         f"{name.upper() if name.endswith('auc') else name} "
         + ("undefined" if report[name] is None else f"{report[name]:.4f}")
-        for name in names
+        for name in (names if report.keys() & names else ["loss"])
         if name in report
     )
 

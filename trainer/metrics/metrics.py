@@ -1,5 +1,6 @@
 """All measures of a model over some rows."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -96,7 +97,7 @@ class Metrics:
                 labels[name] |= grouped_auc(groups, logits, targets, weights, self.rows)
         report: Report = {"rows": self.rows}
         if self.loss is not None and self.rows:
-            report["loss"] = self.loss / self.rows
+            report["loss"] = self.loss / self.rows if math.isfinite(self.loss) else None
         report |= next(iter(labels.values()), {})
         if self.keys:
             report["unseen_key_share"] = self.unseen_keys / self.keys
