@@ -1,5 +1,6 @@
 """A slot for each column of a sample, with the reason in a few words."""
 
+import math
 import re
 from collections import Counter
 from functools import cached_property
@@ -80,8 +81,8 @@ class Column:
     @cached_property
     def distinct_numbers(self) -> F64:
         """The finite ones, in rising order."""
-        numbers = np.unique([float(text) for text in self.known])
-        return numbers[np.isfinite(numbers)]
+        numbers = [float(text) for text in self.known]
+        return np.array(sorted(set(filter(math.isfinite, numbers))))
 
     @property
     def can_be_label(self) -> bool:

@@ -21,15 +21,6 @@ SLOTS = [
 GOOD = "1 1 2 0.5 1.5 2 11 12\n"
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(content, name="part-0.txt"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
-
-
 @pytest.mark.parametrize(
     ("line", "slot", "cause"),
     [

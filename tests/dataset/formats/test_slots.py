@@ -15,15 +15,6 @@ from slotrain.errors import InputError
 from tests.support.parsing import read, spec_of
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(text):
-        (tmp_path / "part").write_bytes(text.encode())
-        return tmp_path / "part"
-
-    return write
-
-
 def column(write, values, purpose="train", **settings):
     """Read one CSV column, beside one that keeps a row from being empty."""
     spec = spec_of([{"name": "x", "kind": "dense", **settings}], format="csv")

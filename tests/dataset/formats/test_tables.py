@@ -5,7 +5,6 @@ import decimal
 import random
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from slotrain.dataset.chunks import list_chunks
@@ -21,18 +20,6 @@ ROWS = [
     {"label": [1], "price": [2.5], "city": [category_key("Köln")]},
     {"label": [0], "price": [0], "city": [category_key("007")]},
 ]
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(content, name="part", **options):
-        if isinstance(content, dict | pa.Table):
-            pq.write_table(pa.table(content), tmp_path / name, **options)
-        else:
-            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
 
 
 def criteo_rows(count):

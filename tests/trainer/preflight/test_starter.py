@@ -12,6 +12,7 @@ from slotrain.errors import InputError
 from slotrain.trainer.job.loading import load_job
 from slotrain.trainer.job.run import run_job
 from slotrain.trainer.preflight.starter import starter_job
+from tests.support.jobs import slotrain
 from tests.support.parsing import read
 
 WRITERS = {
@@ -157,6 +158,15 @@ def test_files_that_cannot_start_a_job():
         started(write("word{n}"))
     with pytest.raises(InputError, match="not laid out like"):
         started(write(WRITERS["csv"], name="one"), write(WRITERS["multislot"], name="two"))
+
+
+def test_init_then_check_on_the_command_line(tmp_path):
+    write("{a},{y},{x}", "a,mobile,x\n")
+    printed = slotrain("init", "data", "--label", "mobile", cwd=tmp_path).stdout
+    (tmp_path / "job.yaml").write_text(printed)
+    assert "click rate of mobile" in slotrain("check", "job.yaml", cwd=tmp_path).stdout
+    write("{a},{y},x", "a,mobile,x\n")
+    assert "line 2, slot x" in slotrain("check", "job.yaml", cwd=tmp_path, status=2).stderr
 
 
 def logistic_regression_auc(features, labels, held_out):
