@@ -47,6 +47,19 @@ def encoding_of(slot: Slot, column_type: Any, place: str) -> Encoding:
     return Encoding.TEXT
 
 
+def _bounds(lists: Any) -> I64:
+    """Where each list begins once they are flattened, and where the last one ends."""
+    if lists.null_count or not len(lists):
+        lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+        return np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
+    if pa.types.is_fixed_size_list(lists.type):
+        bounds: I64 = np.arange(len(lists) + 1) * lists.type.list_size
+    else:
+        bounds = lists.offsets.to_numpy().astype(np.int64)
+        bounds -= bounds[0]
+    return bounds
+
+
 def flattened(values: Any) -> tuple[Any, I64 | None]:
     """The innermost values of a column, and for a list column where each row's begin.
 
@@ -54,8 +67,7 @@ def flattened(values: Any) -> tuple[Any, I64 | None]:
     """
     offsets = None
     while is_list((values := getattr(values, "storage", values)).type):
-        lengths = pc.list_value_length(values).fill_null(0).to_numpy()
-        bounds = np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
+        bounds = _bounds(values)
         values, offsets = values.flatten(), bounds if offsets is None else bounds[offsets]
     if pa.types.is_dictionary(values.type):
         words = values.dictionary

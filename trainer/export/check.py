@@ -72,7 +72,8 @@ def _made_up_rows(model: LoadedModel, tables: Mapping[str, tuple[U64, F32]]) -> 
 
 def _common(samples: list[U64]) -> U64:
     keys, counts = np.unique(np.concatenate(samples), return_counts=True)
-    return keys[counts == len(samples)]
+    common: U64 = keys[counts == len(samples)]
+    return common
 
 
 def _input(

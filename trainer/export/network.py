@@ -42,8 +42,9 @@ class Network(NamedTuple):
 
 def to_onnx(model: LoadedModel) -> Network:
     description = model.saved.description
-    graph, outputs = description.graph, []
-    net, names = _Net(graph, model.saved.weights()), {}
+    graph, net = description.graph, _Net(description.graph, model.saved.weights())
+    names: dict[int, str] = {}
+    outputs: list[dict[str, Any]] = []
     for index in graph.needed_for(graph.logits.values()):
         node = graph.nodes[index]
         names[index] = _emit(node.op, net, node, *(names[source] for source in node.inputs))

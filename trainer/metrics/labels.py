@@ -17,7 +17,7 @@ _EVEN_LIMIT, _LOGIT_LIMIT = 20.0, 24.0
 _WEIGHT, _LOSS, _PREDICTED, _ACTUAL = range(4)
 
 
-def scores(label: Slot, logits: F32) -> F64:
+def scores(label: Slot, logits: F32 | F64) -> F64:
     """What a user is told for [rows, outputs] logits: probabilities, or the predicted number."""
     values = logits.astype(np.float64)
     if label.continuous:

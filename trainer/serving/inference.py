@@ -84,6 +84,6 @@ class Inference:
 
 def _with_pipe(spec: DataSpec, command: str) -> DataSpec:
     try:
-        return DataSpec(**dict(spec) | {"pipe_command": command})
+        return DataSpec.model_validate(dict(spec) | {"pipe_command": command})
     except ValueError:
         raise InputError(f"--pipe-command: the {spec.format} format takes no filter") from None

@@ -28,6 +28,7 @@ Block: TypeAlias = tuple[tuple[int, ...], Any]
 _ROWS_AT_ONCE = 4096
 _CONVERTERS_KEPT = 64
 _ARROW_FAULTS = (pa.ArrowException, OverflowError, UnicodeError, TypeError, ValueError)
+_LISTS = (list, tuple, np.ndarray)
 _PLAIN_TYPES = {
     frozenset([str]): pa.string(),
     frozenset([int]): pa.int64(),
@@ -68,6 +69,8 @@ class RowReader:
             family = slot.name if slot.makes_key else (slot.kind, slot.width > 1)
             alike.setdefault(family, []).append(number)
         self._families = [tuple(family) for family in alike.values()]
+        #: With the columns of each of its blocks. A server's requests nearly always share one.
+        self._last_schema: tuple[Any, list[tuple[tuple[int, ...], list[int]]]] = None, []
         self._converter = functools.lru_cache(_CONVERTERS_KEPT)(self._new_converter)
 
     def batches(self, rows: Any) -> Iterator[Batch]:
@@ -75,7 +78,7 @@ class RowReader:
             try:
                 yield from self._of_dicts([rows])
             except InputError as error:
-                if all(isinstance(value, list | np.ndarray) for value in rows.values()):
+                if all(isinstance(value, _LISTS) for value in rows.values()):
                     remedy = "a dict is one row, so give whole columns as pyarrow.table(columns)"
                     raise InputError(f"{error}; {remedy}") from None
                 raise
@@ -108,13 +111,19 @@ class RowReader:
         yield from self._of_table(pa.table({str(own.name): _of_series(own) for own in columns}))
 
     def _of_table(self, table: Any) -> Iterator[Batch]:
-        self._check_names(table.schema.names, "the table")
-        table, first_row = table.select(self.names), 0
+        schema, places = self._last_schema
+        if schema is None or not schema.equals(table.schema):
+            schema = table.schema
+            self._check_names(schema.names, "the table")
+            fields = [schema.get_field_index(name) for name in self.names]
+            types = [schema.field(field).type for field in fields]
+            groups = (own for family in self._families for own in _by_type(family, types))
+            places = [(own, [fields[number] for number in own]) for own in groups]
+            self._last_schema = schema, places
+        first_row = 0
         for whole in table.to_batches(_ROWS_AT_ONCE) if isinstance(table, pa.Table) else [table]:
             for part in in_bounded_parts(whole) if whole.num_rows else ():
-                blocks = [
-                    block for family in self._families for block in _joined(family, part.columns)
-                ]
+                blocks = [(own, _joined([*map(part.column, fields)])) for own, fields in places]
                 yield self._convert(blocks, part.num_rows, first_row)
                 first_row += part.num_rows
 
@@ -133,7 +142,8 @@ class RowReader:
                     blocks.append((family, array))
                 else:
                     arrays = {at: _array(columns[at], self.names[at]) for at in family}
-                    blocks += _joined(family, arrays)
+                    for own in _by_type(family, {at: array.type for at, array in arrays.items()}):
+                        blocks.append((own, _joined([arrays[at] for at in own])))
             yield self._convert(blocks, len(part), first_row)
 
     def _checked(self, row: Any, number: int) -> dict[str, Any]:
@@ -152,8 +162,8 @@ class RowReader:
             except pa.ArrowException as error:
                 raise InputError(f"slot {slot.name}: its values cannot be read: {error}") from None
         batch, rejections, _ = converter(cells_of(columns, rows), {})
-        for row, (slot, cause) in rejections.items():
-            raise InputError(f"row {first_row + row}, slot {slot}: {cause}")
+        for row, (name, cause) in rejections.items():
+            raise InputError(f"row {first_row + row}, slot {name}: {cause}")
         return batch
 
     def _new_converter(self, types: tuple[Block, ...]) -> tuple[Converter, list[Encoding]]:
@@ -173,16 +183,17 @@ class RowReader:
         return Converter(self._spec, "predict", sources), encodings
 
 
-def _joined(family: Sequence[int], arrays: Any) -> Iterator[Block]:
-    by_type: dict[Any, list[int]] = {}
+def _by_type(family: Sequence[int], types: Any) -> list[tuple[int, ...]]:
+    groups: dict[Any, list[int]] = {}
     for number in family:
-        by_type.setdefault(arrays[number].type, []).append(number)
-    for kind, numbers in by_type.items():
-        # Joined dictionaries may outgrow the type of their indices.
-        if "dictionary" in str(kind):
-            yield from (((number,), arrays[number]) for number in numbers)
-        else:
-            yield tuple(numbers), pa.concat_arrays([arrays[number] for number in numbers])
+        # Joined dictionaries may outgrow the type of their indices, so each stays alone.
+        alone = "dictionary" in str(types[number])
+        groups.setdefault(number if alone else types[number], []).append(number)
+    return [tuple(group) for group in groups.values()]
+
+
+def _joined(arrays: list[Any]) -> Any:
+    return arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
 
 
 def _plain_array(values: list[Any]) -> Any:
@@ -200,16 +211,22 @@ def _array(values: list[Any], name: str) -> Any:
     if (plain := _plain_array(values)) is not None:
         return plain
     try:
-        values = [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
-        if not any(isinstance(value, list | tuple) for value in values):
+        types = set(map(type, values))
+        if not any(issubclass(kind, _LISTS) for kind in types):
             return _scalars(values)
-        lists = [value if isinstance(value, list | tuple) else [value] for value in values]
+        lists = values if types == {list} else list(map(_as_list, values))
         offsets = np.cumsum([0, *map(len, lists)])
         inner = _array(list(itertools.chain.from_iterable(lists)), name)
         return pa.LargeListArray.from_arrays(offsets, inner)
     except _ARROW_FAULTS as error:
         cause = f"slot {name}: its values cannot be read: {error}"
         raise error if isinstance(error, InputError) else InputError(cause) from None
+
+
+def _as_list(value: Any) -> Sequence[Any]:
+    if isinstance(value, np.ndarray):
+        value = value.reshape(-1).tolist()
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _scalars(values: list[Any]) -> Any:

@@ -41,6 +41,11 @@ def test_the_page_holds_the_runs_figures_and_no_markup_of_the_users(run, shop):
     np.testing.assert_allclose(curve["y"], labels[tenths].mean(axis=1), atol=0.05)
 
 
+def test_a_followed_run_lists_its_partitions(published):
+    page = (published[0].parents[1] / "report.html").read_text()
+    assert all(f"<td>{folder.name}</td>" in page for folder in published)
+
+
 @pytest.mark.long
 def test_a_browser_draws_it_offline_and_keeps_text_as_text(run):
     from playwright.sync_api import sync_playwright
