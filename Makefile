@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: install browser demo test test-long test-gpu lint
+.PHONY: install browser demo test test-long test-gpu lint bench
 
 install: .venv/dev-installed
 
@@ -34,6 +34,18 @@ lint: install
 	$(BIN)/lint-imports
 	stubs=$$(mktemp -d) && PYTHON=$(BIN)/python sh proto/generate.sh $$stubs && \
 	    for stub in $$stubs/*; do cmp $$stub proto/$${stub##*/} || exit; done && rm -r $$stubs
+
+bench: .venv/installed runs/clicks/valid runs/peer-torch/installed runs/peer-paddle/installed
+	$(BIN)/python benchmarks/compare.py runs/clicks $(BENCH) \
+	    --torch runs/peer-torch/bin/python --paddle runs/peer-paddle/bin/python
+
+runs/clicks/valid: | .venv/installed
+	$(BIN)/python benchmarks/peers/make_clicks.py runs/clicks
+
+runs/peer-%/installed: benchmarks/peers/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("slotrain needs Python 3.11 or later: make PYTHON=...")'

@@ -1,0 +1,81 @@
+"""Write the benchmark's click log: Criteo-shaped multi-slot files with a planted signal.
+
+    python make_clicks.py OUT --rows 2000000        (needs numpy and pyarrow)
+
+A line holds a label, 13 dense floats and 26 sparse slots of one 63-bit key each.
+Keys follow a power law over the vocabulary sizes of Criteo's Display Ads data.
+Prints the click rate and the AUC of the planted model, which no trainer can beat.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+VOCABULARY = [
+    1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194,
+    27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572,
+]  # fmt: skip
+DENSE = 13
+SKEW = 1.1
+
+
+def mix(x: np.ndarray) -> np.ndarray:
+    for factor in (0xD6E8FEB86659FD93, 0xD6E8FEB86659FD93):
+        x = (x ^ (x >> np.uint64(32))) * np.uint64(factor)
+    return x ^ (x >> np.uint64(32))
+
+
+def effect(keys: np.ndarray, salt: int) -> np.ndarray:
+    """A value in [-1, 1) that depends on the key alone."""
+    return (mix(keys + np.uint64(salt)) >> np.uint64(11)) / 2.0**52 - 1
+
+
+def draw(rng: np.random.Generator, rows: int) -> tuple[pa.Table, np.ndarray, np.ndarray]:
+    dense = rng.random((DENSE, rows)).round(4)
+    keys = []
+    for slot, size in enumerate(VOCABULARY):
+        top = (size + 1) ** (1 - SKEW)
+        rank = ((1 + rng.random(rows) * (top - 1)) ** (1 / (1 - SKEW))).astype(np.uint64)
+        keys.append((mix(rank + np.uint64(slot << 32)) >> np.uint64(1)) | np.uint64(1))
+    logit = -1.5 + np.linspace(-0.6, 0.6, DENSE) @ (dense - 0.5)
+    logit += 0.3 * sum(effect(k, 1) for k in keys)
+    logit += 0.6 * sum(
+        effect(a, 2) * effect(b, 2) for a, b in zip(keys[::2], keys[1::2], strict=False)
+    )
+    label = (rng.random(rows) < 1 / (1 + np.exp(-logit))).astype(np.int8)
+    one = np.ones(rows, np.int8)
+    columns = [one, label, one * DENSE, *dense]
+    for k in keys:
+        columns += [one, k]
+    return pa.table(columns, names=[str(i) for i in range(len(columns))]), label, logit
+
+
+def auc(label: np.ndarray, score: np.ndarray) -> float:
+    ordered = label[np.argsort(score)].astype(np.int64)
+    negatives_below = np.cumsum(1 - ordered)
+    return float(ordered @ negatives_below / (ordered.sum() * negatives_below[-1]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--rows", type=int, default=2_000_000)
+    parser.add_argument("--files", type=int, default=8)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    rng = np.random.default_rng(args.seed)
+    plain = pyarrow.csv.WriteOptions(include_header=False, delimiter=" ")
+    parts = [(f"train/part-{i:03}", args.rows // args.files) for i in range(args.files)]
+    for name, rows in [*parts, ("valid/part-000", 100_000)]:
+        table, label, logit = draw(rng, rows)
+        (args.out / name).parent.mkdir(parents=True, exist_ok=True)
+        pyarrow.csv.write_csv(table, args.out / name, plain)
+    print(json.dumps({"click_rate": float(label.mean()), "best_auc": auc(label, logit)}))
+
+
+if __name__ == "__main__":
+    main()
