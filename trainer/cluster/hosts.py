@@ -56,13 +56,16 @@ class WorkerHost(_Host):
         tls: Tls | None,
     ) -> None:
         """Start afresh, as a new process would."""
-        self.stop()
+        self._leave()
         self._station = None
         self._parameters = RemoteParameters(config, addresses, token, tls)
         self._station = Station(recipe, index, self._parameters.connect())
 
     @ray.method(concurrency_group="control")
     def stop(self) -> int:
+        return self._leave()
+
+    def _leave(self) -> int:
         reached = self._station.stop() if self._station else 0
         if self._parameters:
             self._parameters.close()

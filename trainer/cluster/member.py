@@ -24,7 +24,8 @@ class Member:
         self.role: str = host.role
         self.index, self._cluster = index, cluster
         options = actor_options(getattr(cluster.resources, self.role), index)
-        self.actor = ray.remote(concurrency_groups={"control": 2}, **options)(host).remote()
+        options["concurrency_groups"] = {"control": 2}
+        self.actor: Any = ray.remote(**options)(host).remote()
         #: None until it has started.
         self.process: Process | None = None
         #: Why it counts as dead.

@@ -34,7 +34,9 @@ def _from_file(path: Path, function: str) -> Callable[..., Any]:
         raise InputError(explain(error, str(path))) from error
     finally:
         sys.path.remove(str(path.resolve().parent))
-    functions = {name: value for name, value in names.items() if callable(value)}
+    functions: dict[str, Callable[..., Any]] = {
+        name: value for name, value in names.items() if callable(value)
+    }
     if function not in functions:
         raise InputError(f"{path} has no function {function}; {suggest(function, functions)}")
     return functions[function]

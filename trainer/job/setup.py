@@ -37,7 +37,9 @@ class Setup:
         self.job, data = job, job.data
         _check_device(job)
         self.origin = Origin(job.train.init_from, job.output) if job.train.init_from else None
-        spec = with_fitted_transforms(data.spec, followed or (self.origin and self.origin.data))
+        spec = with_fitted_transforms(
+            data.spec, followed or (self.origin.data if self.origin else None)
+        )
         self.partitions = Partitions(str(data.train)) if job.follow else None
         paths = data.train
         if job.follow and self.partitions:

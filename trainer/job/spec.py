@@ -22,15 +22,22 @@ BATCH_ROWS_MAX = 2**20
 class Data(DataSpec):
     train: Paths = Field(description="Files, folders, globs or URLs.")
     valid: Annotated[float, Field(gt=0, lt=1)] | Paths | None = Field(
-        None, description="Data paths, or the share of rows to hold out from the end of `train`."
+        default=None,
+        description="Data paths, or the share of rows to hold out from the end of `train`.",
     )
     dataset: Literal["in_memory", "queue"] = Field(
-        "in_memory", description="Parse once into memory, or stream in every epoch."
+        default="in_memory", description="Parse once into memory, or stream in every epoch."
     )
-    shuffle: bool = Field(True, description="Whether each epoch takes the rows in a new order.")
-    max_bad_lines: int = Field(0, ge=0, description="How many lines may be set aside.")
-    sample_negatives: Rate = Field(1.0, description="The share of negative rows to train on.")
-    negative_rate: Rate = Field(1.0, description="The share of negatives that the files kept.")
+    shuffle: bool = Field(
+        default=True, description="Whether each epoch takes the rows in a new order."
+    )
+    max_bad_lines: int = Field(default=0, ge=0, description="How many lines may be set aside.")
+    sample_negatives: Rate = Field(
+        default=1.0, description="The share of negative rows to train on."
+    )
+    negative_rate: Rate = Field(
+        default=1.0, description="The share of negatives that the files kept."
+    )
 
     @property
     def spec(self) -> DataSpec:
@@ -50,7 +57,7 @@ class Model(Settings):
 
     model_config = ConfigDict(extra="allow")
 
-    name: Text = Field("dnn", description="A built-in model, or `path/file.py:function`.")
+    name: Text = Field(default="dnn", description="A built-in model, or `path/file.py:function`.")
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -58,41 +65,49 @@ class Model(Settings):
 
 
 class EarlyStopping(Settings):
-    patience: Count = Field(1, description="Stop after this many evaluations with no new best.")
+    patience: Count = Field(
+        default=1, description="Stop after this many evaluations with no new best."
+    )
     metric: Literal["auc", "gauc", "logloss", "accuracy", "rmse"] = Field(
-        "auc", description="The first label's measure on the validation data."
+        default="auc", description="The first label's measure on the validation data."
     )
 
 
 class Train(Settings):
-    epochs: Count = Field(1, description="Passes over the training data.")
+    epochs: Count = Field(default=1, description="Passes over the training data.")
     batch_size: int = Field(
-        512, ge=1, le=BATCH_ROWS_MAX, description="The rows of one step, over all workers."
+        default=512, ge=1, le=BATCH_ROWS_MAX, description="The rows of one step, over all workers."
     )
-    max_steps: int | None = Field(None, ge=0, description="Stop after this many steps.")
+    max_steps: int | None = Field(default=None, ge=0, description="Stop after this many steps.")
     workers: Literal["auto"] | Annotated[int, Field(ge=1, le=PROCESSES_MAX)] = Field(
-        "auto", description="`auto` is one a core, as long as each gets 256 rows of a step."
+        default="auto", description="`auto` is one a core, as long as each gets 256 rows of a step."
     )
     mode: Literal["sync", "async"] = Field(
-        "sync", description="Workers split each step, or take whole steps without waiting."
+        default="sync", description="Workers split each step, or take whole steps without waiting."
     )
-    device: Literal["auto", "cpu", "gpu"] = Field("auto", description="Where workers compute.")
-    precision: Literal["fp32", "bf16"] = Field("fp32", description="Of the matrix products.")
+    device: Literal["auto", "cpu", "gpu"] = Field(
+        default="auto", description="Where workers compute."
+    )
+    precision: Literal["fp32", "bf16"] = Field(
+        default="fp32", description="Of the matrix products."
+    )
     optimizer: Optimizer = Optimizer()
     sparse_optimizer: RowOptimizerConfig = RowOptimizerConfig()
     schedule: Schedule = Schedule()
     early_stopping: EarlyStopping | None = Field(
-        None, description="Stop when validation no longer improves, and keep the best model."
+        default=None,
+        description="Stop when validation no longer improves, and keep the best model.",
     )
-    init_from: Text | None = Field(None, description="A model or checkpoint to go on from.")
+    init_from: Text | None = Field(default=None, description="A model or checkpoint to go on from.")
     dense_sync_steps: Count | None = Field(
-        None, description="Async: a worker's steps between dense merges. It follows `workers`."
+        default=None,
+        description="Async: a worker's steps between dense merges. It follows `workers`.",
     )
     dense_merge_scale: Rate | None = Field(
-        None, description="Async: the share of a dense change to add. It follows `workers`."
+        default=None, description="Async: the share of a dense change to add. It follows `workers`."
     )
     max_staleness: int = Field(
-        64, ge=0, le=1_000_000, description="Async: the steps that a worker may run ahead."
+        default=64, ge=0, le=1_000_000, description="Async: the steps that a worker may run ahead."
     )
 
     @field_validator("optimizer", "sparse_optimizer", mode="before")
@@ -112,45 +127,55 @@ _SharedTableSettings: Any = create_model("SharedTableSettings", __base__=Setting
 
 class Tables(_SharedTableSettings):  # type: ignore[misc]
     server_memory_gb: float | None = Field(
-        None, gt=0, le=2**20, description="Stop before one server's tables outgrow this."
+        default=None, gt=0, le=2**20, description="Stop before one server's tables outgrow this."
     )
     by_name: dict[str, TableSettings] = Field(
-        {}, description="Settings that differ, for an embedding or one `EMBEDDING/SLOT` table."
+        default={},
+        description="Settings that differ, for an embedding or one `EMBEDDING/SLOT` table.",
     )
 
 
 class Evaluation(Settings):
-    every_steps: Count | None = Field(None, description="Evaluate this often, and after an epoch.")
-    group_by: Text | None = Field(None, description="The sparse or id slot that GAUC groups by.")
-    tensorboard: bool = Field(False, description="Also write the curves for TensorBoard.")
+    every_steps: Count | None = Field(
+        default=None, description="Evaluate this often, and after an epoch."
+    )
+    group_by: Text | None = Field(
+        default=None, description="The sparse or id slot that GAUC groups by."
+    )
+    tensorboard: bool = Field(default=False, description="Also write the curves for TensorBoard.")
 
 
 class Checkpointing(Settings):
-    every_steps: Count | None = Field(None, description="Save at multiples of this step.")
-    every_minutes: float | None = Field(10.0, gt=0, description="Save after this long.")
-    keep: Count = Field(2, description="How many checkpoints stay.")
+    every_steps: Count | None = Field(default=None, description="Save at multiples of this step.")
+    every_minutes: float | None = Field(default=10.0, gt=0, description="Save after this long.")
+    keep: Count = Field(default=2, description="How many checkpoints stay.")
 
 
 class Gate(Settings):
     """Bounds on the first label's measures, outside which an update is held back."""
 
-    min_auc: float = Field(0.5, ge=0, le=1, description="The lowest AUC that passes.")
+    min_auc: float = Field(default=0.5, ge=0, le=1, description="The lowest AUC that passes.")
     max_auc_drop: float = Field(
-        0.05, ge=0, le=1, description="How far AUC may fall from the last accepted partition's."
+        default=0.05,
+        ge=0,
+        le=1,
+        description="How far AUC may fall from the last accepted partition's.",
     )
-    min_calibration: float = Field(0.5, ge=0, description="Predicted over actual clicks.")
-    max_calibration: float = Field(2.0, gt=0, description="Predicted over actual clicks.")
-    rewind: bool = Field(True, description="Whether a held-back partition is also unlearnt.")
+    min_calibration: float = Field(default=0.5, ge=0, description="Predicted over actual clicks.")
+    max_calibration: float = Field(default=2.0, gt=0, description="Predicted over actual clicks.")
+    rewind: bool = Field(
+        default=True, description="Whether a held-back partition is also unlearnt."
+    )
 
 
 class Follow(Settings):
     """`data.train` is then a folder, and each folder in it with a `_SUCCESS` is a partition."""
 
-    poll_seconds: float = Field(30.0, gt=0, description="How often to look for partitions.")
+    poll_seconds: float = Field(default=30.0, gt=0, description="How often to look for partitions.")
     idle_minutes: float | None = Field(
-        None, ge=0, description="Finish after this long with no new partition."
+        default=None, ge=0, description="Finish after this long with no new partition."
     )
-    full_every: Count = Field(24, description="One update in this many is a full model.")
+    full_every: Count = Field(default=24, description="One update in this many is a full model.")
     gate: Gate | None = Gate()
 
     @property
@@ -161,9 +186,9 @@ class Follow(Settings):
 class Needs(Settings):
     """What Ray reserves for each process of a role."""
 
-    cores: float = Field(0, ge=0, le=4096, description="Cores to reserve.")
-    memory_gb: float = Field(0, ge=0, le=2**20, description="Memory to reserve.")
-    gpus: int = Field(0, ge=0, le=64, description="GPUs to reserve.")
+    cores: float = Field(default=0, ge=0, le=4096, description="Cores to reserve.")
+    memory_gb: float = Field(default=0, ge=0, le=2**20, description="Memory to reserve.")
+    gpus: int = Field(default=0, ge=0, le=64, description="GPUs to reserve.")
 
 
 class Resources(Settings):
@@ -173,32 +198,42 @@ class Resources(Settings):
 
 
 class Cluster(Settings):
-    servers: int = Field(1, ge=1, le=PROCESSES_MAX, description="Parameter servers.")
-    readers: int = Field(1, ge=1, le=PROCESSES_MAX, description="Processes that parse data.")
+    servers: int = Field(default=1, ge=1, le=PROCESSES_MAX, description="Parameter servers.")
+    readers: int = Field(
+        default=1, ge=1, le=PROCESSES_MAX, description="Processes that parse data."
+    )
     address: Text | None = Field(
-        None, description="A Ray cluster. Without it or RAY_ADDRESS, a private one starts."
+        default=None, description="A Ray cluster. Without it or RAY_ADDRESS, a private one starts."
     )
     resources: Resources = Resources()
-    tls: Tls | None = Field(None, description="Encrypts the servers' traffic.")
-    max_restarts: int = Field(10, ge=0, description="How many lost processes are replaced.")
+    tls: Tls | None = Field(default=None, description="Encrypts the servers' traffic.")
+    max_restarts: int = Field(default=10, ge=0, description="How many lost processes are replaced.")
     timeout_s: float = Field(
-        60.0, ge=1, le=1e6, description="A process that is silent for this long counts as dead."
+        default=60.0,
+        ge=1,
+        le=1e6,
+        description="A process that is silent for this long counts as dead.",
     )
     start_timeout_s: float = Field(
-        300.0, ge=1, le=1e6, description="How long a process may wait for a place on the cluster."
+        default=300.0,
+        ge=1,
+        le=1e6,
+        description="How long a process may wait for a place on the cluster.",
     )
 
 
 class Job(Settings):
     output: Text = Field(description="The folder or URL that the run writes into.")
-    seed: int = Field(0, ge=-(2**63), lt=2**63, description="Decides every random draw.")
+    seed: int = Field(default=0, ge=-(2**63), lt=2**63, description="Decides every random draw.")
     data: Data
     model: Model = Model()
     train: Train = Train()
     tables: Tables = Tables()
     eval: Evaluation = Evaluation()
     checkpoint: Checkpointing = Checkpointing()
-    cluster: Cluster | None = Field(None, description="Run on Ray. Without it, in this process.")
+    cluster: Cluster | None = Field(
+        default=None, description="Run on Ray. Without it, in this process."
+    )
     follow: Follow | None = None
 
     @model_validator(mode="before")

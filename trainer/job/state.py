@@ -45,7 +45,7 @@ class RunState:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "RunState":
-        return cls(**content | {"position": Position.from_json(content["position"])})
+        return dataclasses.replace(cls(**content), position=Position.from_json(content["position"]))
 
     def note_progress(self, progress: Progress) -> None:
         if progress.position and progress.position.step > self.position.step:
