@@ -13,6 +13,7 @@ from slotrain.dataset.formats.scanning import find_line_breaks, mark_filled_line
 from slotrain.dataset.limits import LINE_BYTES_MAX
 from slotrain.dataset.parsed import brief
 from slotrain.dataset.pipes import Readable
+from slotrain.dataset.slabs import scratch
 from slotrain.dataset.sources import Chunk, open_text
 from slotrain.errors import InputError
 
@@ -117,7 +118,7 @@ def read_lines(
             if chunk.stop is not None:
                 left = max(chunk.stop - position - len(rest), len(rest))
                 wanted = min(wanted, left + _SMALL_READ_BYTES)
-            text = np.empty(len(rest) + wanted + 1 + PADDING_BYTES, np.uint8)
+            text = scratch(len(rest) + wanted + 1 + PADDING_BYTES, np.uint8)
             text[: len(rest)] = rest
             size = len(rest) + _fill(stream, text[len(rest) : len(rest) + wanted])
             at_end = size < len(rest) + wanted

@@ -54,7 +54,7 @@ class Slabs:
 
 
 def scratch(count: int, dtype: type) -> NDArray[Any]:
-    """Like `np.empty`, for an array of which little is touched. Its pages serve the next one."""
+    """Like `np.empty`, for a short-lived buffer. Only touched pages count, and they are reused."""
     size_bytes = count * np.dtype(dtype).itemsize
     try:
         room = _idle_scratch.pop()
