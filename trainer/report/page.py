@@ -33,7 +33,7 @@ def write_report(
         rejected=[json.loads(line) for line in rejected[:_REJECTED_SHOWN]],
         rejected_count=len(rejected),
         job=folder.read(JOB).tobytes().decode(),
-        plotly=plotly.read_bytes().decode(),
+        plotly=Path(str(plotly)).read_text("utf-8"),
     )
     # A file's name may hold bytes that are no text.
     folder.write(REPORT, page.encode(errors="backslashreplace"))
