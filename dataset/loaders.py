@@ -1,10 +1,11 @@
 """Loaders: a dataset's or a generator's rows as steps, each a list of one batch per place."""
 
+import copy
 import functools
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from slotrain.dataset.arrays import batch_of_columns, batch_of_samples
@@ -314,13 +315,22 @@ def _pop_step(
     return step + [parts[0].slice(0, 0) for _ in range(places - len(step))]
 
 
+def _detached(sample: Any) -> Any:
+    """A sample waits for the rest of its batch, while the generator may refill its arrays."""
+    if isinstance(sample, Mapping):
+        return {name: copy.copy(value) for name, value in sample.items()}
+    if type(sample) in (list, tuple):
+        return type(sample)(map(copy.copy, sample))
+    return copy.deepcopy(sample)
+
+
 def batched(reader: Source, batch_size: int, drop_last: bool) -> Callable[[], Iterator[list[Any]]]:
     """A reader of lists of `reader`'s samples."""
     _check_source(reader)
     size = count_of("batch_size", batch_size)
 
     def lists() -> Iterator[list[Any]]:
-        samples = iter(reader())
+        samples = map(_detached, reader())
         while some := list(itertools.islice(samples, size)):
             if len(some) == size or not drop_last:
                 yield some

@@ -307,3 +307,17 @@ def test_push_waits_for_room_and_close_wakes_everyone():
     assert (pushed, ended) == ([True, True, True, False, False], [True])
     assert [numbers_of(full.read()[0]) for _ in range(2)] == [[1], [2]]
     assert full.queue.is_closed()
+
+
+@pytest.mark.parametrize("packed", [tuple, list, lambda row: dict(zip("xk", row, strict=True))])
+def test_a_generator_may_refill_the_arrays_of_a_sample(packed):
+    def refilled():
+        number, keys = np.zeros(1), []
+        for n in range(3):
+            number[0], keys[:] = n, [n] * n
+            yield packed((number, keys))
+
+    loader = DataLoader.from_generator([Slot("x", "dense"), Slot("k", "sparse")])
+    ((rows,),) = loader.set_sample_generator(refilled, 3)
+    assert rows["x"].tolist() == [[0], [1], [2]]
+    assert rows["k"].values.tolist() == [1, 2, 2]
