@@ -16,6 +16,11 @@ from slotrain.errors import suggest
 _INTEGER_DTYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 _FLOAT_DTYPES = ("float", "float32", "float64")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+#: The settings that only one kind of slot has a use for.
+_SETTINGS_OF = {
+    "sparse": ("table", "pool", "max_len", "keep", "target"),
+    "label": ("classes", "continuous", "loss_weight", "positive", "threshold"),
+}
 
 TIME_TRANSFORMS = ("hour_of_day", "weekday")
 
@@ -83,9 +88,16 @@ class Slot:
             yield f"separator must be one ASCII character, not {self.separator!r}"
         if self.transform and self.kind not in ("dense", "skip", self.makes_key and "sparse"):
             yield f"{self.transform} needs a dense slot, and this is a {self.kind} slot"
+        for kind, settings in _SETTINGS_OF.items():
+            if self.kind not in (kind, "skip") and not (kind == "sparse" and self.makes_key):
+                for setting in settings:
+                    if getattr(self, setting) != getattr(Slot, setting):
+                        yield f"{setting} is for {kind} slots, and its kind is {self.kind}"
+        if self.classes and self.continuous:
+            yield "give classes or continuous, not both"
+        if self.classes == 1:
+            yield "classes must be at least 2; a label of 0 and 1 needs none"
         if self.positive is not None or self.threshold is not None:
-            if self.kind not in ("label", "skip"):
-                yield "positive and threshold are for labels"
             if self.positive is not None and self.threshold is not None:
                 yield "give positive or threshold, not both"
             if self.classes or self.continuous:

@@ -20,7 +20,7 @@ _DEFAULT_QUANTILES = 32
 def unfitted_as_numbers(spec: DataSpec) -> DataSpec:
     """A spec that delivers as plain dense slots those which still need fitting."""
     slots = tuple(
-        replace(slot, kind="dense", transform=None, quantiles=None, dtype=None)
+        Slot(slot.name, "dense", slot.shape, column=slot.column, separator=slot.separator)
         if slot.needs_fitting
         else slot
         for slot in spec.slots

@@ -112,6 +112,28 @@ class TextFormat(Format):
     def parse(self, lines: Lines) -> Iterable[Parsed]:
         """The rows of some lines, of which none is blank."""
 
+    def arrangements(self) -> list[dict[str, int]]:
+        """The positions that a file may use: to predict, it may lack labels, and weights too."""
+        places = positions(self.spec.all_slots)
+        choices = [places]
+        for kinds in [("label",), ("label", "weight")] if self.purpose == "predict" else []:
+            absent = {places[slot.name] for slot in self.spec.all_slots if slot.kind in kinds}
+            absent -= {places[slot.name] for slot in self.wanted}
+            choice = {
+                name: place - sum(other < place for other in absent)
+                for name, place in places.items()
+                if place not in absent
+            }
+            if choice and choice not in choices:
+                choices.append(choice)
+        shifts = any(choices[-1][slot.name] != places[slot.name] for slot in self.wanted)
+        if shifts and self.spec.extra_slots:
+            self.notes.append(
+                "with `extra_slots`, a line that is long enough is read as having its labels; "
+                "if the files have none, put a 0 in their place"
+            )
+        return choices
+
     def data_lines(self, lines: Lines) -> Lines:
         return lines.filled()
 
@@ -198,7 +220,7 @@ class PositionalFormat(CompiledFormat):
             self.fields = slots_by_position(self.spec.all_slots, places)
             return int(np.count_nonzero(self.cut(head).faults[:, 0]))
 
-        choices = arrangements(self.spec, self.purpose)
+        choices = self.arrangements()
         places = min(choices, key=misfits) if len(choices) > 1 else choices[0]
         self.fields = slots_by_position(self.spec.all_slots, places)
         sources = {name: Source(at, self.encoding, self.separator) for name, at in places.items()}
@@ -224,23 +246,6 @@ def positions(slots: Sequence[Slot]) -> dict[str, int]:
                 f"another slot; {suggest(str(slot.column), places)}"
             )
     return {slot.name: places.get(slot.name, places.get(str(slot.column), 0)) for slot in slots}
-
-
-def arrangements(spec: DataSpec, purpose: Purpose) -> list[dict[str, int]]:
-    """The positions that a file may use: to predict, it may lack labels, and weights too."""
-    places = positions(spec.all_slots)
-    choices = [places]
-    for kinds in [("label",), ("label", "weight")] if purpose == "predict" else []:
-        absent = {places[slot.name] for slot in spec.all_slots if slot.kind in kinds}
-        absent -= {places[slot.name] for slot in spec.layout_for(purpose).slots}
-        choice = {
-            name: place - sum(other < place for other in absent)
-            for name, place in places.items()
-            if place not in absent
-        }
-        if choice and choice not in choices:
-            choices.append(choice)
-    return choices
 
 
 def slots_by_position(slots: Sequence[Slot], places: dict[str, int]) -> list[Slot | None]:

@@ -167,7 +167,11 @@ class Converter:
         self._checks = purpose != "raw"
         for slot in layout.slots:
             if slot.needs_fitting:
-                raise InputError(f"slot {slot.name}: {slot.transform} has not been fitted to data")
+                needs = "bounds" if slot.makes_key else "mean and std"
+                raise InputError(
+                    f"slot {slot.name}: {slot.transform} has not been fitted to data, which only "
+                    f"a job does; give its {needs}"
+                )
         weights = [layout.weight] if layout.weight else []
         self._numeric = [*layout.dense, *layout.labels, *weights]
         actions = [

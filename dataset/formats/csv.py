@@ -1,5 +1,6 @@
 """Delimited text, with a header or in the declared order. pyarrow cuts the cells."""
 
+import codecs
 import csv
 from collections import Counter
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import pyarrow.csv
 
 from slotrain.dataset.batch import Ragged, take_column
 from slotrain.dataset.formats.arrow import cells_of
-from slotrain.dataset.formats.base import TextFormat, arrangements, column_name, positions
+from slotrain.dataset.formats.base import TextFormat, column_name, positions
 from slotrain.dataset.formats.cells import Encoding
 from slotrain.dataset.formats.convert import Converter, Source
 from slotrain.dataset.formats.faults import Rejection, wrong_cell_count
@@ -36,6 +37,17 @@ def split_line(line: str, delimiter: str, padded_quotes: bool = True) -> list[st
     return [cell.strip(" \t\r") for cell in cells]
 
 
+def _without(lines: Lines, text: bytes) -> Lines:
+    alike = np.flatnonzero(lines.ends - lines.starts == len(text))
+    for place, byte in enumerate(text):
+        alike = alike[lines.text[lines.starts[alike] + place] == byte]
+        if not len(alike):
+            return lines
+    kept = np.ones(len(lines), bool)
+    kept[alike] = False
+    return lines[kept]
+
+
 class Csv(TextFormat):
     options = ("pipe_command", "header", "delimiter", "decimal", "multiline", "extra_slots")
 
@@ -54,6 +66,7 @@ class Csv(TextFormat):
         delimiters = [self.spec.delimiter] if self.spec.delimiter else DELIMITERS
         #: Where in the file the last line that is no data starts.
         self._header_position = -1
+        self._header = b""
         find = self._find_header if self.spec.header else self._count_columns
         self._delimiter, self._width, places = find(head, list(delimiters))
         used = sorted({places[slot.name] for slot in self.wanted})
@@ -95,16 +108,19 @@ class Csv(TextFormat):
         if line:
             self.notes.append(f"skipping the text above the header: {head.quoted(0)}")
         self._header_position = head.position + int(head.starts[line])
+        # A header of numbers, such as pandas writes by default, may be spelled like a true row.
+        if any(map(str.isalpha, head.decoded(line))):
+            self._header = head.text[head.starts[line] : head.ends[line]].tobytes()
         return delimiter, width, {slot.name: names.index(column_name(slot)) for slot in self.wanted}
 
     def _count_columns(self, head: Lines, delimiters: list[str]) -> tuple[str, int, dict[str, int]]:
         """The delimiter and the arrangement that the most lines fit."""
         texts = [head.decoded(line) for line in range(len(head))]
-        choices = []
+        arranged, choices = self.arrangements(), []
         for delimiter in delimiters:
             widths = Counter(len(split_line(text, delimiter)) for text in texts)
             usual = widths.most_common(1)[0][0]
-            for order, places in enumerate(arrangements(self.spec, self.purpose)):
+            for order, places in enumerate(arranged):
                 width = max(max(places.values()) + 1, usual if self.spec.extra_slots else 0)
                 rank = (widths[width], -order, usual)
                 choices.append((rank, (delimiter, width, places)))
@@ -112,6 +128,9 @@ class Csv(TextFormat):
 
     def data_lines(self, lines: Lines) -> Lines:
         lines = lines[lines.position + lines.starts > self._header_position]
+        if self._header:
+            # Files that were joined with `cat` repeat it.
+            lines = _without(_without(lines, self._header), codecs.BOM_UTF8 + self._header)
         return lines.filled(self._delimiter)
 
     def parse(self, lines: Lines) -> Iterator[Parsed]:

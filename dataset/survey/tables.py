@@ -247,6 +247,7 @@ def _delimited(lines: list[str]) -> Table | None:
     header, body = rows[first], rows[first + 1 :]
     if not _is_header(header, body):
         return _numbered(settings | {"header": False}, [list(map(_cell, row)) for row in rows])
+    body = [row for row in body if [row[0].removeprefix("\ufeff"), *row[1:]] != header]
     cells = [dict(zip(header, map(_cell, row), strict=True)) for row in body]
     counts = Counter(filter(None, header))
     repeated = {name: "several columns have this name" for name in counts if counts[name] > 1}

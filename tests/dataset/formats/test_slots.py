@@ -154,3 +154,36 @@ def test_warm_up_loads_every_kernel(name):
     slots = [{"name": "x", "kind": "dense", "transform": "standardize"}]
     warm_up(spec_of(slots, format=name))
     assert len(read_values.signatures) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"), [({}, "1 1 1 5 1 9"), ({"format": "csv", "header": False}, "1,5,9")]
+)
+def test_extra_slots_hide_whether_a_file_has_labels(write, settings, text):
+    def notes(slots, purpose):
+        return read(spec_of(slots, extra_slots=True, **settings), write(text), purpose).notes
+
+    assert "read as having its labels" in notes("label:label key:sparse", "predict")[0]
+    assert not notes("label:label key:sparse", "train")
+    assert not notes("key:sparse label:label", "predict")
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "cause"),
+    [
+        ("dense", {"table": "ids"}, "table is for sparse slots"),
+        ("id", {"max_len": 3}, "max_len is for sparse slots"),
+        ("sparse", {"classes": 3}, "classes is for label slots"),
+        ("weight", {"loss_weight": 2}, "loss_weight is for label slots"),
+        ("label", {"classes": 3, "continuous": True}, "classes or continuous, not both"),
+        ("label", {"classes": 1}, "at least 2"),
+    ],
+)
+def test_a_setting_that_would_do_nothing_is_refused(kind, settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        spec_of([{"name": "x", "kind": kind, **settings}])
+
+
+def test_a_fitted_bucket_keeps_its_table(write):
+    found = column(write, [1, 2], transform="bucketize", quantiles=2, table="ids", pool="mean")
+    assert found.column("x") == [[0], [1]]

@@ -124,7 +124,7 @@ def test_wrong_header_is_explained(write, text, cause):
         (b"1,2,K\xf6ln", "not UTF-8"),
         (b"1,2,x\r0,3,y", "CR"),
         (b"yes,2,x", "`positive`"),
-        (b"label,price,city", "looks like a header"),
+        (b"label,price,town", "looks like a header"),
     ],
 )
 def test_bad_csv_line_costs_only_itself(write, line, cause):
@@ -220,3 +220,16 @@ def test_bad_parquet(write):
     ]:
         with pytest.raises(InputError, match=cause):
             read(spec, write(content))
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("purpose", ["train", "predict"])
+def test_a_header_that_comes_again_is_no_row(write, mark, purpose):
+    slots = [{"name": "y", "kind": "label", "positive": "yes"}, {"name": "ad", "kind": "sparse"}]
+    found = read(spec_of(slots, format="csv"), write(f"{mark}y,ad\nyes,1\nn,22\n" * 2), purpose, 7)
+    assert (found.column("ad"), found.rejected) == ([[1], [22]] * 2, [])
+
+
+def test_a_row_that_is_spelled_like_a_header_of_numbers_stays(write):
+    found = read(spec_of("0:label 1:sparse", format="csv"), write("0,1\n0,1\n"))
+    assert found.rows == [{"0": [0], "1": [1]}]
