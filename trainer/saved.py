@@ -12,7 +12,7 @@ from slotrain._native import F32
 from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError
 from slotrain.pserver.parameters import Parameters
-from slotrain.pserver.snapshots.folder import Folder
+from slotrain.pserver.snapshots.folder import Folder, UnreadableError
 from slotrain.pserver.snapshots.manifest import Manifest
 from slotrain.trainer import nn  # noqa: F401  (it registers every op that a graph may name)
 from slotrain.trainer.graph.graph import Graph
@@ -126,7 +126,7 @@ def _read_manifest(folder: Folder) -> dict[str, Any]:
     if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
         raise InputError(f"{place} is not the manifest of a slotrain model")
     if (version := content.pop("version", None)) != VERSION:
-        raise InputError(
+        raise UnreadableError(
             f"{place} has format version {version}, and this slotrain reads up to {VERSION};"
             " upgrade slotrain"
         )

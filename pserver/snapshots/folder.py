@@ -17,6 +17,10 @@ from slotrain._native import U8
 from slotrain.errors import InputError, SlotrainError
 
 
+class UnreadableError(InputError):
+    """A file that may be whole, but that this process cannot read."""
+
+
 @functools.lru_cache(maxsize=16)
 def _filesystem(root_url: str) -> tuple[Any, str]:
     from pyarrow import fs
@@ -64,7 +68,8 @@ class Folder:
             yield
         except (OSError, ValueError) as error:  # pyarrow raises both
             number = getattr(error, "errno", None)
-            fault = InputError if verb == "read" else SlotrainError
+            unread = InputError if isinstance(error, FileNotFoundError) else UnreadableError
+            fault = unread if verb == "read" else SlotrainError
             cause = os.strerror(number) if number else error
             raise fault(f"cannot {verb} {self}/{name}: {cause}") from None
 

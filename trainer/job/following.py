@@ -139,7 +139,8 @@ class Following(Training):
         if state.partitions[-1]["published"]:
             parent = self._published(names[-2]) if names[-1].startswith("delta") else None
             self._tell("saving")
-            self._model.save(self._published(names[-1]), state.position.step, parent=parent)
+            folder, dense = self._published(names[-1]), self._model.dense_state()
+            self._model.save(folder, state.position.step, dense, parent=parent)
             log.info("published %s from the partition %s", names[-1], state.partitions[-1]["name"])
 
     def _published(self, name: str) -> Folder:

@@ -37,10 +37,11 @@ class LiveModel:
         self,
         folder: Folder,
         step: int,
+        dense: DenseState,
         run: dict[str, Any] | None = None,
         parent: Folder | None = None,
     ) -> None:
-        setup, parameters, dense = self._setup, self._crew.parameters, self._dense_state()
+        setup, parameters = self._setup, self._crew.parameters
         save_model(
             folder, setup.description, setup.first_step + step, dense, parameters, run, parent
         )
@@ -49,7 +50,7 @@ class LiveModel:
         crew = self._crew
         # Every worker scores with the model as it would be saved, running statistics included.
         if crew.workers > 1 or self._is_async:
-            crew.call_all("restore", DenseState(self._dense_state().parameters))
+            crew.call_all("restore", DenseState(self.dense_state().parameters))
         shares = feed.shares(feed.start(), crew.workers, whole_steps=True)
         parts = crew.call("evaluate", {i: (share, measuring) for i, share in enumerate(shares)})
         metrics: Metrics = functools.reduce(Metrics.merge, parts)
@@ -60,7 +61,7 @@ class LiveModel:
         if self._is_async:
             self._crew.parameters.set_dense(weights)
 
-    def _dense_state(self) -> DenseState:
+    def dense_state(self) -> DenseState:
         weights = self._crew.parameters.get_dense() if self._is_async else None
         state: DenseState = self._crew.call("dense_state", {0: (weights,)})[0]
         return state

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import socket
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 #: It marks the folder as a run's, and holds what decides the run's model.
 IDENTITY = "run.json"
+_MARK = b'{\n  "settings": {'
 #: Written last: with it, the run is finished.
 SUMMARY = "summary.json"
 STATUS, JOB, CURVES, REJECTED = "status.json", "job.yaml", "metrics.jsonl", "rejected.jsonl"
@@ -82,6 +84,9 @@ class Output:
         """Be the only run that writes here."""
         if self.folder.is_local:
             with self._flock():
+                # On a network file system, a folder's lock does not reach other hosts.
+                if (driver := self._driver()) and driver["host"] != socket.gethostname():
+                    self._await_lease()
                 self._refuse_foreign_files()
                 yield
         else:
@@ -118,15 +123,24 @@ class Output:
             if self.status() != status:
                 raise self._in_use()
 
+    def _driver(self) -> dict[str, Any] | None:
+        """The process that wrote the status."""
+        status = self.status() if self._is_marked(".") else None
+        return status["processes"][0] if status and status.get("processes") else None
+
     def _in_use(self) -> SlotrainError:
-        processes = (self.status() or {}).get("processes")
-        who = " (pid {pid} on {host})".format(**processes[0]) if processes else ""
+        driver = self._driver()
+        who = " (pid {pid} on {host})".format(**driver) if driver else ""
         return SlotrainError(f"another run{who} is writing into {self.folder}")
 
+    def _is_marked(self, under: str) -> bool:
+        """Other programs write a `run.json` too. Ours starts with its settings, even if cut off."""
+        folder = self.folder.follow(under)
+        return folder.has(IDENTITY) and folder.read(IDENTITY).tobytes().startswith(_MARK)
+
     def _refuse_foreign_files(self) -> None:
-        marks = (IDENTITY, f"{REPLACED}/{IDENTITY}")
         found = self._written(".") + [REPLACED] * self.folder.has(REPLACED)
-        if found and not any(map(self.folder.has, marks)):
+        if found and not any(map(self._is_marked, (".", REPLACED))):
             raise InputError(
                 f"output: {self.folder} holds {found[0]}, which no run wrote and this one would"
                 " replace; choose another folder"

@@ -1,6 +1,7 @@
 """A job from its file to its summary."""
 
 import contextlib
+import dataclasses
 import io
 import logging
 import os
@@ -68,6 +69,8 @@ def run(job: Job, fresh: bool, watch: Callable[[dict[str, Any]], None] = lambda 
                 return dict(finished)
             effort = Effort.from_status(output.status())
         status = Status(output, watch)
+        # The status is the only record of the effort, so its first rewrite must hold it too.
+        status.update(**dataclasses.asdict(effort))
         stack.enter_context(status.kept_up())
         with _crew(setup, output) as crew, contextlib.closing(Feeds(setup, crew.readers)) as feeds:
             status.others = crew.processes

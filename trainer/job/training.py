@@ -14,7 +14,7 @@ from typing import Any
 
 from slotrain.dataset.feed import Feed
 from slotrain.errors import InputError, SlotrainError
-from slotrain.pserver.snapshots.folder import Folder
+from slotrain.pserver.snapshots.folder import Folder, UnreadableError
 from slotrain.trainer.job import pace
 from slotrain.trainer.job.checkpoints import Checkpoints
 from slotrain.trainer.job.crew import Crew
@@ -94,6 +94,8 @@ class Training:
             try:
                 checkpoint = SavedModel(folder)
                 self._model.load(checkpoint)
+            except UnreadableError:
+                raise
             except InputError as damage:
                 self._checkpoints.discard(folder, damage)
                 continue
@@ -185,18 +187,24 @@ class Training:
         evaluation_due = epoch_ended or is_multiple(job.eval.every_steps)
         minutes = job.checkpoint.every_minutes or math.inf
         checkpoint_due = (
-            self._interrupts.asked
-            or is_multiple(job.checkpoint.every_steps)
+            is_multiple(job.checkpoint.every_steps)
             or self._clock() - self._saved_at >= 60 * minutes
         )
         if evaluation_due or checkpoint_due or step - self._plotted_step >= _CURVE_SHARE * step:
             self._plot()
         self._tell("training")
         is_best = evaluation_due and self._evaluate() and state.best_step == step
-        if is_best or (checkpoint_due and step > self._saved_step):
+        if is_best or checkpoint_due:
+            self._checkpoint_once()
+        if self._interrupts.asked:
+            self._checkpoint_once()
+            if not self._is_over():
+                raise self._interrupted()
+
+    def _checkpoint_once(self) -> None:
+        """To write a step's checkpoint again would first delete it."""
+        if self.state.position.step > self._saved_step:
             self._checkpoint()
-        if self._interrupts.asked and not self._is_over():
-            raise self._interrupted()
 
     def _interrupted(self) -> Interrupted:
         self._checkpoints.wait()
@@ -243,10 +251,12 @@ class Training:
     def _checkpoint(self) -> None:
         state, step = self.state, self.state.position.step
         self._tell("saving")
+        # Asked for here, so that a lost worker is not taken for a failure to store.
+        dense = self._model.dense_state()
 
         def write(folder: Folder) -> None:
             self._feeds.record_rejected(self._output)
-            self._model.save(folder, step, state.to_json())
+            self._model.save(folder, step, dense, state.to_json())
 
         self._checkpoints.save(step, write, pinned=state.pinned_step)
         self._saved_step, self._saved_at = step, self._clock()
@@ -257,14 +267,28 @@ class Training:
         self._evaluate()
         self._tell("saving")
         self._checkpoints.wait()
-        step = state.position.step
-        if state.best_step is not None and state.best_step != step:
-            log.info("keeping the best model, that of step %s", f"{state.best_step:,}")
-            step = state.best_step
-            self._model.load(SavedModel(self._checkpoints.folder_of(step)))
+        if state.best_step is not None and state.best_step != state.position.step:
+            self._return_to_best(state.best_step)
         self._feeds.record_rejected(self._output)
-        self._model.save(self._output.folder.follow(MODEL), step)
+        step = state.position.step if state.best_step is None else state.best_step
+        self._model.save(self._output.folder.follow(MODEL), step, self._model.dense_state())
         self._tell("saving")
+
+    def _return_to_best(self, step: int) -> None:
+        state = self.state
+        try:
+            self._model.load(SavedModel(self._checkpoints.folder_of(step)))
+        except UnreadableError:
+            raise
+        except InputError as loss:
+            log.warning(
+                "the best model, that of step %s, is lost, so the last one is kept: %s",
+                f"{step:,}",
+                loss,
+            )
+            state.best, state.best_step, state.reliability = state.valid, state.position.step, {}
+        else:
+            log.info("keeping the best model, that of step %s", f"{step:,}")
 
     def _tell(self, activity: str, **fields: Any) -> None:
         position, last_step = self.state.position, self._job.train.max_steps
