@@ -1,11 +1,15 @@
 """The finished partitions of a watched folder."""
 
+import contextlib
 import logging
 import os
 import posixpath
 import time
 
+from slotrain.dataset.chunks import Chunk, list_chunks, read_chunk
 from slotrain.dataset.sources import list_files
+from slotrain.dataset.spec import DataSpec
+from slotrain.dataset.transforms import unfitted_as_numbers
 from slotrain.errors import InputError
 from slotrain.pserver.snapshots.folder import Folder
 
@@ -15,7 +19,8 @@ _MARK = "_SUCCESS"
 
 
 class Partitions:
-    def __init__(self, place: str) -> None:
+    def __init__(self, place: str, spec: DataSpec) -> None:
+        self._spec = unfitted_as_numbers(spec)
         self._folder = Folder(os.path.expanduser(place))
         if self._folder.is_local and not os.path.isdir(self._folder):
             raise InputError(f"data.train: follow needs a folder, and {self._folder} is none")
@@ -31,10 +36,16 @@ class Partitions:
         return sorted(name for name in names - holders if name and not _is_hidden(name))
 
     def files(self, name: str) -> list[str]:
+        """Empty where they hold no data, as an empty archive or a lone header does not."""
         folder = self._folder.follow(name)
         if all(map(_is_hidden, folder.files())):
             return []
-        return [file.path for file in list_files(os.fspath(folder)) if file.size_bytes]
+        paths = [file.path for file in list_files(os.fspath(folder)) if file.size_bytes]
+        return paths if any(map(self._has_data, list_chunks(self._spec, paths))) else []
+
+    def _has_data(self, chunk: Chunk) -> bool:
+        with contextlib.closing(read_chunk(self._spec, chunk, "raw")) as parts:
+            return any(part.batch.rows or part.rejected for part in parts)
 
     def first_files(self, poll_s: float, idle_s: float) -> list[str]:
         """Wait for a partition that has any."""

@@ -3,6 +3,8 @@
 import dataclasses
 import logging
 import math
+import os
+from pathlib import Path
 from typing import Any
 
 from slotrain.dataset.chunks import Chunk, list_chunks
@@ -36,11 +38,12 @@ class Setup:
         """`followed` is the data of a follow job's checkpoint: its first partition may be gone."""
         self.job, data = job, job.data
         _check_device(job)
+        _check_output(job)
         self.origin = Origin(job.train.init_from, job.output) if job.train.init_from else None
         spec = with_fitted_transforms(
             data.spec, followed or (self.origin.data if self.origin else None)
         )
-        self.partitions = Partitions(str(data.train)) if job.follow else None
+        self.partitions = Partitions(str(data.train), spec) if job.follow else None
         paths = data.train
         if job.follow and self.partitions:
             waits = not followed or any(slot.needs_fitting for slot in spec.slots)
@@ -159,6 +162,23 @@ class Setup:
             if own := tables.by_name.get(name):
                 settings |= {key: getattr(own, key) for key in own.model_fields_set}
         return TableSettings(**settings)
+
+
+def _check_output(job: Job) -> None:
+    """Otherwise the run's own files would be data to the command that resumes it."""
+    output = Path(os.path.realpath(os.path.expanduser(job.output)))
+    places = {"train": None if job.follow else job.data.train, "valid": job.data.valid}
+    for key, given in places.items():
+        for place in given if isinstance(given, list) else [given]:
+            if not isinstance(place, str) or not output.is_relative_to(
+                folder := os.path.realpath(os.path.expanduser(place))
+            ):
+                continue
+            if not any(part.startswith(("_", ".")) for part in output.relative_to(folder).parts):
+                raise InputError(
+                    f"output: {job.output} is inside data.{key}, so the run's files would be"
+                    " read as data; choose a folder outside it"
+                )
 
 
 def _check_device(job: Job) -> None:

@@ -1,3 +1,4 @@
+import gzip
 import shutil
 
 import numpy as np
@@ -140,3 +141,12 @@ def test_a_folder_with_no_partition_is_named(job, tmp_path):
         run_job(job)
     with pytest.raises(InputError, match="follow needs a folder"):
         run_job(job, [f"data.train={tmp_path / 'dyas'}"])
+
+
+def test_a_partition_whose_files_hold_no_rows_is_passed_over(job, arrive):
+    for day in 1, 3:
+        (arrive(day) / "part-0").rename(packed := arrive(day) / "part-0.gz")
+        packed.write_bytes(gzip.compress(b""))
+    arrive(2)
+    arrive(4)
+    assert [name for name, _ in fates(run_job(job))] == ["day=2", "day=4"]
