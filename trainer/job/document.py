@@ -64,8 +64,9 @@ class Document:
         self._places[key] = place
         # The shell has taken the quotes that YAML would need round `*.gz` or `awk '{...}'`.
         if _holds_text(key) and text not in ("", "null", "~") and text[0] not in "['\"":
-            text = "'" + text.replace("'", "''") + "'" if not _is_share(key, text) else text
-        section[key[-1]] = self._parse(text, key, place.replace("{line}", "{ line}"))
+            section[key[-1]] = float(text) if _is_share(key, text) else text
+        else:
+            section[key[-1]] = self._parse(text, key, place.replace("{line}", "{ line}"))
 
     def _parse(self, text: str, key: Key, place: str) -> Any:
         def at(mark: Any) -> str:
@@ -84,6 +85,9 @@ class Document:
             cause = " ".join(filter(None, [error.context, error.problem]))
             if "'\\t'" in cause:
                 cause = "YAML is indented with spaces, and this line has a tab"
+            elif "\xa0" in text:
+                line = text.count("\n", 0, text.index("\xa0")) + 1
+                cause += f"; line {line} has a no-break space, which YAML does not take for a space"
             elif "alias" in cause or "flow mapping" in cause:
                 cause += "; text that starts with * or holds { } needs quotes"
             raise InputError(f"{at(error.problem_mark or error.context_mark)}: {cause}") from None

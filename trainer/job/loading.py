@@ -29,11 +29,11 @@ def load_job(
         document.override(assignment)
     job = _checked(Job, document.content, (), document)
     try:
-        function = find_model(job.model.name)
+        schema = arguments_schema(find_model(job.model.name))
     except InputError as error:
         raise InputError(f"{document.place(('model', 'name'))}: model.name: {error}") from None
     given = job.model.arguments
-    arguments = _checked(arguments_schema(function), given, ("model",), document)
+    arguments = _checked(schema, given, ("model",), document)
     # A default that a job file cannot hold, such as a function, stays with the model's own code.
     filled = {
         name: value

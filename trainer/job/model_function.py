@@ -46,7 +46,13 @@ def arguments_schema(function: Callable[..., Any]) -> type[BaseModel]:
     """The function's arguments after the first, checked by their annotations."""
     fields: dict[str, Any] = {}
     takes_any = False
-    for parameter in list(inspect.signature(function, eval_str=True).parameters.values())[1:]:
+    try:
+        signature = inspect.signature(function, eval_str=True)
+    except Exception as error:  # Annotations are the user's code.
+        raise InputError(explain(error, "the function's signature")) from error
+    for parameter in list(signature.parameters.values())[1:]:
+        if parameter.name == "name":
+            raise InputError("the function cannot have an argument `name`, which is this key")
         takes_any |= parameter.kind is parameter.VAR_KEYWORD
         if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             kind = Any if parameter.annotation is parameter.empty else parameter.annotation

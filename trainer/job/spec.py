@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, create_model, field_validator, model_val
 
 from slotrain.dataset.spec import DataSpec
 from slotrain.pserver.config import RowOptimizerConfig, TableSettings, Tls
+from slotrain.pserver.snapshots.files import DELTAS_MAX
 from slotrain.trainer.optimizer import Optimizer, Schedule
 from slotrain.trainer.settings import Settings
 
@@ -175,7 +176,9 @@ class Follow(Settings):
     idle_minutes: float | None = Field(
         default=None, ge=0, description="Finish after this long with no new partition."
     )
-    full_every: Count = Field(default=24, description="One update in this many is a full model.")
+    full_every: int = Field(
+        default=24, ge=1, le=DELTAS_MAX, description="One update in this many is a full model."
+    )
     gate: Gate | None = Gate()
 
     @property

@@ -170,3 +170,27 @@ def test_a_users_function_is_checked_by_its_signature(load, tmp_path):
     (tmp_path / "my.py").write_text("\nimport nothing_like_it\n")
     with pytest.raises(InputError, match=r"my\.py, line 2: ModuleNotFoundError"):
         load(job)
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [("name='a'", "an argument `name`"), ("units: 'Nothing' = 3", "NameError: name 'Nothing'")],
+)
+def test_a_signature_that_cannot_be_used_is_named(load, tmp_path, argument, message):
+    (tmp_path / "my.py").write_text(f"def net(x, {argument}): ...\n")
+    with pytest.raises(InputError, match=f"model.name: .*{message}"):
+        load(JOB, "model={name: 'my.py:net'}")
+
+
+def test_an_override_of_several_lines_keeps_them(load):
+    assert load(JOB, "data.pipe_command=set -e\n  cat").data.pipe_command == "set -e\n  cat"
+
+
+def test_a_no_break_space_is_named(load):
+    with pytest.raises(InputError, match="line 1 has a no-break space"):
+        load(JOB.replace("output: ", "output:\xa0"))
+
+
+def test_more_deltas_than_a_model_can_chain_are_refused(load):
+    with pytest.raises(InputError, match=r"follow\.full_every: should be less than or equal"):
+        load(JOB, "follow.full_every=1000")
