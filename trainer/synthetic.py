@@ -39,12 +39,14 @@ def write_clicks(folder: Path, rows: int, files: int, seed: int) -> None:
     random = np.random.default_rng(seed)
     parts = {f"train/part-{n:05}": len(range(n, rows, files)) for n in range(files)}
     parts["valid/part-00000"] = min(max(rows // 10, 1), _BLOCK_ROWS)
-    paths = {name: json.dumps(str(folder / name)) for name in ("train", "valid")}
+    # YAML does not join the surrogate pairs that JSON would escape an emoji to.
+    places = {"output": "run", "train": "train", "valid": "valid"}
+    paths = {
+        key: json.dumps(str(folder / name), ensure_ascii=False) for key, name in places.items()
+    }
     try:
         _clear(folder)
-        (folder / "job.yaml").write_text(
-            _JOB.format(output=json.dumps(str(folder / "run")), **paths)
-        )
+        (folder / "job.yaml").write_text(_JOB.format(**paths), "utf-8", "backslashreplace")
         for name, count in parts.items():
             (folder / name).parent.mkdir(exist_ok=True)
             with (folder / name).open("wb") as file:

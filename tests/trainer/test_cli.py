@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import pty
+import shlex
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 from slotrain import InputError, run_job
+from slotrain.trainer.job.loading import load_job
 from slotrain.trainer.serving.inference import Inference
 from slotrain.trainer.serving.score_file import write_scores
 from tests.support.jobs import COMMAND, Running, contents, read_json, slotrain
@@ -150,6 +152,12 @@ def test_a_damaged_model_is_refused(model, clicks, tmp_path, name, old, new, mes
     file.write_bytes(file.read_bytes().replace(old, new))
     with pytest.raises(InputError, match=message):
         Inference(str(file.parent), [str(clicks.parent / "valid")], 0, None).evaluate()
+
+
+def test_synth_names_any_folder_so_that_it_reads_back(tmp_path):
+    folder = tmp_path / "it's 🙂"
+    advice = slotrain("synth", folder, "--rows", 10).stderr.partition("try: ")[2]
+    assert load_job(shlex.split(advice)[-1]).data.train == str(folder / "train")
 
 
 def test_synth_replaces_only_its_own_files(tmp_path):

@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -16,4 +17,5 @@ def synth(
     from slotrain.trainer.synthetic import write_clicks
 
     write_clicks(folder, rows, files, seed)
-    terminal.say(f"wrote {rows:,} training rows; try: slotrain train {folder / 'job.yaml'}")
+    job = shlex.quote(str(folder / "job.yaml"))
+    terminal.say(f"wrote {rows:,} training rows; try: slotrain train {job}")
