@@ -18,7 +18,8 @@ _ROWS_TO_HOLD_OUT = 10
 _ROWS_FOR_DEPTH = 50_000
 _ROWS_FOR_WIDE_LAYERS = 1_000_000
 _SMALL_BATCH_ROWS, _SMALL_EPOCHS, _STEPS_MIN = 64, 8, 100
-_SPARSE_RATE = 0.3
+#: Constant, since a decay would be spent by the time that `train.init_from` brings a second day.
+_SPARSE_RATE, _DENSE_RATE = 0.15, 0.01
 #: Of a row's logit, which its keys share.
 _SCORE_VARIANCE = 3.0
 _QUEUE_BYTES = 4 << 30
@@ -99,20 +100,18 @@ def _training_lines(rows: int, keys_per_row: float) -> list[str]:
     steps_per_epoch = math.ceil(rows * (1 - _HELD_OUT) / _SMALL_BATCH_ROWS)
     epochs = max(_SMALL_EPOCHS, math.ceil(_STEPS_MIN / max(steps_per_epoch, 1)))
     # The accumulator caps a rare key's step. Over the run, its steps then add up to what an L2
-    # prior of this variance would allow. The decay halves the mean rate.
+    # prior of this variance would allow.
     prior_variance = _SCORE_VARIANCE / max(keys_per_row, 1)
-    accumulator = (_SPARSE_RATE * epochs / 2 / prior_variance / _SMALL_BATCH_ROWS) ** 2
-    steps = max(epochs * steps_per_epoch, 1)
+    accumulator = (_SPARSE_RATE * epochs / prior_variance / _SMALL_BATCH_ROWS) ** 2
     return [
         "model:",
         f"  name: lr  # from about {_ROWS_FOR_DEPTH:,} rows, try dnn or deepfm",
         "train:  # fitted to this number of rows: run init again if it changes much",
         f"  epochs: {epochs}",
         f"  batch_size: {_SMALL_BATCH_ROWS}",
-        "  optimizer: {lr: 0.02}",
+        f"  optimizer: {{lr: {_DENSE_RATE}}}",
         "  # The accumulator keeps a key that is seen only once from earning a large weight.",
         f"  sparse_optimizer: {{lr: {_SPARSE_RATE}, initial_accumulator: {accumulator:.2g}}}",
-        f"  schedule: {{decay: linear, decay_steps: {steps}, final_scale: 0.02}}",
     ]
 
 

@@ -208,3 +208,20 @@ def test_other_tools_files_train(real_data):
         started(path)
         ledger = run_job("job.yaml")["rows"]
         assert ledger["trained"] and not ledger["rejected"], path.name
+
+
+def test_files_that_were_joined_with_their_headers():
+    with open(write("{y},{x},{a}", "\ufeffclick,x,ad\n"), "r+") as file:
+        file.write(file.read())
+    assert kinds(started("data")) == {"click": "label", "x": "dense", "ad": "sparse"}
+
+
+def test_the_job_still_learns_on_a_second_day():
+    for day in 0, 1:
+        with open(f"day{day}.csv", "w") as file:
+            file.write("click,site,ad\n")
+            file.writelines(f"{n % 2},{n % 3},{n % 20 + 20 * day}\n" for n in range(500))
+    started("day0.csv")
+    first = run_job("job.yaml")["valid"]["logloss"]
+    overrides = ["data.train=day1.csv", "train.init_from=runs/day0/model", "output=second"]
+    assert run_job("job.yaml", overrides)["valid"]["logloss"] < 1.2 * first < 0.5
