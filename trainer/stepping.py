@@ -226,7 +226,7 @@ class Trainer:
         batches = [rows] if isinstance(rows, Batch) else rows
         if not isinstance(batches, Sequence) or {isinstance(b, Batch) for b in batches} != {True}:
             raise InputError("give a loader's step, a batch, or a dict of arrays by slot name")
-        return [_checked(on_host(batch), self._layout, labelled) for batch in batches]
+        return [_filled(_checked(on_host(batch), self._layout, labelled)) for batch in batches]
 
 
 def _settings(kind: type[_Settings], argument: str, given: Section) -> _Settings:
@@ -269,6 +269,14 @@ def _checked(batch: Batch, layout: Layout, labelled: bool) -> Batch:
     if labelled and batch.weights is not None and not (batch.weights >= 0).all():
         raise InputError(f"a row's weight is {batch.weights.min():g}; it must be at least 0")
     return batch
+
+
+def _filled(batch: Batch) -> Batch:
+    """A missing dense value is 0, as it is for jobs and for the saved model."""
+    missing = np.isnan(batch.dense)
+    if not missing.any():
+        return batch
+    return dataclasses.replace(batch, dense=np.where(missing, np.float32(0), batch.dense))
 
 
 def _columns(layout: Layout) -> list[tuple[str, list[str]]]:

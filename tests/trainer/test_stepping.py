@@ -180,3 +180,16 @@ def test_mistakes(action, message):
     with pytest.raises(InputError, match=message):
         action(trainer)
     assert trainer.steps == 0
+
+
+def test_a_missing_dense_value_counts_as_zero():
+    holed, filled = ROWS | {"price": [1, np.nan, 2]}, ROWS | {"price": [1, 0, 2]}
+    one, other = Trainer("lr", CLICKS), Trainer("lr", CLICKS)
+    assert [one.step(holed) for _ in range(3)] == [other.step(filled) for _ in range(3)]
+    assert np.array_equal(one.infer(holed)["score"], other.infer(filled)["score"])
+
+
+def test_a_slot_that_no_model_can_read_is_named(caplog):
+    history = Slot("seen", "sparse", max_len=2, target="ad")
+    Trainer("din", [*CLICKS, history, Slot("dwell", "sparse", dtype="float32")])
+    assert "slot dwell is a list of floats" in caplog.text

@@ -42,7 +42,7 @@ class Inputs:
         """A dense slot in its declared shape, or a label or the weight as [rows, 1]."""
         slot = self._slot(name)
         if slot.kind != "dense" and slot.kind != "label" and slot.kind != "weight":
-            remedy = "; look it up with embed()" if slot.kind == "sparse" else ""
+            remedy = "; look it up with embed()" if slot.holds_keys else ""
             raise ModelError(f"{name} is of the kind {slot.kind} and holds no numbers{remedy}")
         shape = (slot.shape,) if isinstance(slot.shape, int) else slot.shape
         return apply(ReadSlots(slot.kind, (slot.name,)), [], shape)

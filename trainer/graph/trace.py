@@ -1,6 +1,7 @@
 """Run a model function once, on symbols, to get its graph."""
 
 import inspect
+import logging
 import os
 import sysconfig
 import traceback
@@ -14,12 +15,20 @@ from slotrain.trainer.graph.heads import attach_heads
 from slotrain.trainer.graph.inputs import Inputs
 from slotrain.trainer.graph.tensor import ModelError, tracing
 
+log = logging.getLogger(__name__)
+
 
 def trace(model: Callable[..., Any], layout: Layout, arguments: Mapping[str, Any] = {}) -> Graph:
     place = f"the model {getattr(model, '__name__', repr(model))}"
     code = getattr(inspect.unwrap(model), "__code__", None)
     if code is not None and _is_users(code.co_filename):
         place = f"{code.co_filename}, line {code.co_firstlineno}: {place}"
+    for slot in layout.slots:
+        if slot.kind == "sparse" and not slot.holds_keys:
+            log.warning(
+                "slot %s is a list of floats, which no model reads; make it dense to train on it",
+                slot.name,
+            )
     with tracing() as graph:
         inputs = Inputs(layout)
         try:

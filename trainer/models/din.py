@@ -14,7 +14,7 @@ def din(
     batch_norm: bool = False,
     dropout: Rate = 0.0,
 ) -> nn.Tensor:
-    sparse = [slot for slot in x.slots if slot.kind == "sparse"]
+    sparse = [slot for slot in x.slots if slot.holds_keys]
     histories = {slot.name: slot.target for slot in sparse if slot.target is not None}
     if not histories:
         raise ModelError(
