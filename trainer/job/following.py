@@ -40,6 +40,7 @@ class Following(Training):
         while name := self._next_partition():
             self._learn(name)
             if self.state.partition:  # `max_steps` has cut it short.
+                self._checkpoint_once()
                 return
             self._publish()
 

@@ -20,14 +20,14 @@ from slotrain.trainer.job.following import Following
 from slotrain.trainer.job.identity import differences, without_secrets
 from slotrain.trainer.job.interrupts import Interrupts
 from slotrain.trainer.job.loading import load_job
-from slotrain.trainer.job.output import IDENTITY, JOB, SUMMARY, Output
+from slotrain.trainer.job.output import IDENTITY, JOB, MODEL, SUMMARY, Output
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.job.spec import Job
 from slotrain.trainer.job.state import Effort, RunState
 from slotrain.trainer.job.status import Status
 from slotrain.trainer.job.training import Training
 from slotrain.trainer.report.page import write_report
-from slotrain.trainer.saved import SavedModel
+from slotrain.trainer.saved import MANIFEST, SavedModel
 from slotrain.trainer.stopwatch import bottleneck, shares_of
 
 log = logging.getLogger(__name__)
@@ -66,6 +66,8 @@ def run(job: Job, fresh: bool, watch: Callable[[dict[str, Any]], None] = lambda 
                 output.folder.remove(SUMMARY)
             elif finished := output.read_json(SUMMARY):
                 log.info("the run in %s has finished already; --fresh starts over", output.folder)
+                if not output.folder.has(f"{MODEL}/{MANIFEST}"):
+                    log.warning("its model is no longer in %s/%s", output.folder, MODEL)
                 return dict(finished)
             effort = Effort.from_status(output.status())
         status = Status(output, watch)

@@ -150,3 +150,10 @@ def test_a_partition_whose_files_hold_no_rows_is_passed_over(job, arrive):
     arrive(2)
     arrive(4)
     assert [name for name, _ in fates(run_job(job))] == ["day=2", "day=4"]
+
+
+def test_a_partition_that_max_steps_cut_short_is_not_trained_again(job, arrive):
+    arrive(1)
+    assert (
+        run_job(job, ["train.max_steps=9"])["rows"] == run_job(job, ["train.max_steps=9"])["rows"]
+    )

@@ -161,3 +161,10 @@ def test_an_output_among_the_data_is_refused(train, tmp_path, clicks):
     with pytest.raises(InputError, match=r"is inside data\.train"):
         train(f"data.train={data}", into="data/run")
     assert train(f"data.train={data}", into="data/_run")["rows"]["trained"] == 6000
+
+
+def test_a_finished_run_says_when_its_model_is_gone(train, tmp_path, caplog):
+    train("train.max_steps=1")
+    shutil.rmtree(tmp_path / "run/model")
+    train("train.max_steps=1")
+    assert "its model is no longer in" in caplog.text
