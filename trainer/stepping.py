@@ -27,6 +27,7 @@ from slotrain.pserver.snapshots.folder import Folder
 from slotrain.trainer.devices import local_parameters, new_worker
 from slotrain.trainer.graph.plan import parameter_offsets
 from slotrain.trainer.graph.trace import trace
+from slotrain.trainer.job.model_function import arguments_schema
 from slotrain.trainer.metrics.labels import Report, scores
 from slotrain.trainer.metrics.metrics import Measuring
 from slotrain.trainer.models import built_in
@@ -71,6 +72,9 @@ class Trainer:
             dict(slots.spec) if isinstance(slots, Dataset) else {"slots": self._layout.slots}
         )
         function = built_in(model) if isinstance(model, str) else model
+        if isinstance(model, str):
+            checked = _settings(arguments_schema(function), "arguments", arguments or {})
+            arguments = checked.model_dump(by_alias=True)
         self._name = getattr(function, "__name__", "")
         self._graph = graph = trace(function, self._layout, arguments or {})
         recipe = Recipe(
@@ -222,7 +226,13 @@ class Trainer:
             needed = [
                 s for s in self._layout.slots if s.kind in ("sparse", "dense") or s.name in rows
             ]
-            rows = batch_of_columns(Layout([s for s in needed if s.kind != "skip"]), rows)
+            needed = [slot for slot in needed if slot.kind != "skip"]
+            if raw := next((slot for slot in needed if slot.transform), None):
+                raise InputError(
+                    f"slot {raw.name}: arrays would bypass its {raw.transform}; give a dataset's "
+                    "batches, or save the model and score raw values with Predictor"
+                )
+            rows = batch_of_columns(Layout(needed), rows)
         batches = [rows] if isinstance(rows, Batch) else rows
         if not isinstance(batches, Sequence) or {isinstance(b, Batch) for b in batches} != {True}:
             raise InputError("give a loader's step, a batch, or a dict of arrays by slot name")
@@ -236,7 +246,8 @@ def _settings(kind: type[_Settings], argument: str, given: Section) -> _Settings
         fault = error.errors()[0]
         cause = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "extra_forbidden":
-            cause = f"there is no such setting; {suggest(str(fault['loc'][0]), kind.model_fields)}"
+            known = [field.alias or name for name, field in kind.model_fields.items()]
+            cause = f"there is no such setting; {suggest(str(fault['loc'][0]), known)}"
         raise InputError(f"{'.'.join(map(str, [argument, *fault['loc']]))}: {cause}") from None
 
 

@@ -151,6 +151,17 @@ def test_a_step_that_is_not_finite_changes_nothing(places):
     assert [spoilt.step(ROWS) for _ in range(3)] == [clean.step(ROWS) for _ in range(3)]
 
 
+def squashed_twice(x):
+    return nn.softmax_cross_entropy(nn.fc(x.dense, 2, "softmax"), x["click"])
+
+
+def test_a_continuous_label_may_come_from_a_sigmoid():
+    slots = [Slot("click", "label", continuous=True), *CLICKS[1:]]
+    trainer = Trainer(lambda x: nn.fc(x.dense, 1, "sigmoid", weight_init=0.0), slots)
+    assert trainer.infer(ROWS)["score"].tolist() == [0.5] * 3
+
+
+LOGGED = [CLICKS[0], Slot("price", "dense", transform="log1p")]
 OTHER = DataLoader.from_generator([CLICKS[0], Slot("price", "dense", 2), CLICKS[2]])
 OTHER.set_batch_generator(lambda: [([1], [[1, 2]], [[3]])])
 
@@ -173,6 +184,11 @@ OTHER.set_batch_generator(lambda: [([1], [[1, 2]], [[3]])])
         (lambda _: Trainer("lr", CLICKS, "adagrad"), "optimizer.name: .*'adamw'"),
         (lambda _: Trainer("lr", CLICKS, places="gpu:999"), "CuPy|there is no gpu:999"),
         (lambda _: Trainer("lr", CLICKS, arguments={"size": 1}), "size"),
+        (lambda _: Trainer("dcn_v2", CLICKS, arguments={"structure": "stackd"}), "'stacked'"),
+        (lambda _: Trainer("dnn", CLICKS, arguments={"hiden": [1]}), "did you mean hidden"),
+        (lambda _: Trainer("lr", LOGGED).step(ROWS), "slot price: .* bypass its log1p"),
+        (lambda _: Trainer(lambda x: nn.fc(x.dense, 1, "sigmoid"), CLICKS), "not probabilities"),
+        (lambda _: Trainer(squashed_twice, CLICKS), "not probabilities"),
     ],
 )
 def test_mistakes(action, message):

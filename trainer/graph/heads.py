@@ -11,11 +11,13 @@ from slotrain.dataset.slots import Slot
 from slotrain.errors import suggest
 from slotrain.trainer.graph.graph import Graph
 from slotrain.trainer.graph.inputs import Inputs
-from slotrain.trainer.graph.ops.columns import ReadSlots
-from slotrain.trainer.graph.ops.logistic_loss import logistic_loss
+from slotrain.trainer.graph.ops.columns import ReadSlots, Reshape
+from slotrain.trainer.graph.ops.logistic_loss import LogisticLoss, logistic_loss
 from slotrain.trainer.graph.ops.lookup import Lookup
 from slotrain.trainer.graph.ops.parameter import ReadParameter
-from slotrain.trainer.graph.ops.softmax import softmax_cross_entropy
+from slotrain.trainer.graph.ops.softmax import CrossEntropy, Softmax, softmax_cross_entropy
+from slotrain.trainer.graph.ops.take import Take
+from slotrain.trainer.graph.ops.unary import Unary
 from slotrain.trainer.graph.tensor import ModelError, Tensor, index_of, node_of, row_shape
 
 
@@ -56,10 +58,25 @@ def attach_heads(graph: Graph, x: Inputs, result: object) -> None:
                 f"the logits depend on {op}, a {op.kind} that prediction will not have"
             )
     graph.loss = index_of(loss)
+    _refuse_probabilities(graph, x)
     if node_of(loss).per_row or math.prod(loss.shape) != 1:
         raise ModelError(f"the loss must be one number, but has the shape {loss}; take its mean()")
     if not _learns(graph, graph.loss):
         raise ModelError("the loss depends on no parameter and no embedding, so nothing can learn")
+
+
+def _refuse_probabilities(graph: Graph, x: Inputs) -> None:
+    """Squashed twice, they would still train, but every score would be wrong."""
+    taken = [n.inputs[0] for n in graph.nodes if isinstance(n.op, LogisticLoss | CrossEntropy)]
+    taken += [graph.logits[s.name] for s in x.slots if s.name in graph.logits and not s.continuous]
+    for index in taken:
+        node = graph.nodes[index]
+        while isinstance(node.op, Reshape | Take):
+            node = graph.nodes[node.inputs[0]]
+        if isinstance(node.op, Softmax) or node.op == Unary("sigmoid"):
+            raise ModelError(
+                "losses and scores take logits, not probabilities; drop the last sigmoid or softmax"
+            )
 
 
 def _by_label(x: Inputs, result: object) -> dict[str, Tensor]:
