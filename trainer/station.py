@@ -48,9 +48,8 @@ class Station:
 
     def stop(self) -> int:
         """End any call, from another thread. Returns the rows trained up to its last step."""
-        self._worker.stop()
+        position = self._worker.stop()
         for share in self._training, self._evaluating:
             if share is not None:
                 share.close()
-        position = self._worker.take_progress().position
         return position.ledger.trained if position else 0

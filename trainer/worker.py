@@ -131,15 +131,17 @@ class Worker:
         return self.scorer.measure((step.batch for step in self._until_stopped(steps)), measuring)
 
     def take_progress(self) -> Progress:
-        """May be called from another thread, as may `stop`."""
         with self._progress_lock:
             progress = self._progress
             progress.seconds = self._stopwatch.take()
             self._progress = Progress(Metrics(self._curves), progress.position)
         return progress
 
-    def stop(self) -> None:
+    def stop(self) -> Position | None:
+        """May be called from another thread. Returns the position after the last step trained."""
         self._stopped = True
+        with self._progress_lock:
+            return self._progress.position
 
     def dense_state(self) -> DenseState:
         with self.network.on_host():
@@ -189,7 +191,7 @@ class Worker:
         loss = self.training.loss()
         if not math.isfinite(loss):
             raise self.training.not_finite(step.number)
-        self._note(step, self.training.logits(), loss)
+        self._note(step, loss)
         if self._merge is not None:
             self._optimizer.update(lr_scale)
             self._merge.unmerged_steps += 1
@@ -197,10 +199,13 @@ class Worker:
         push_id = PushId(generation, number, 0 if self._merge else self._index)
         return Push(push_id, stage.keys, stage.gradients, stage.shows, stage.clicks, lr_scale)
 
-    def _note(self, step: Step, logits: Mapping[str, F32], loss: float) -> None:
+    def _note(self, step: Step, loss: float) -> None:
         with self._progress_lock:
-            self._progress.metrics.add(step.batch, logits, loss)
+            self._measure(self._progress.metrics, step.batch, loss)
             self._progress.position = step.position
+
+    def _measure(self, metrics: Metrics, batch: Batch, loss: float) -> None:
+        metrics.add(batch, self.training.logits(), loss)
 
     def _with_dense(self, push: Push | None) -> Push | None:
         if push is not None:

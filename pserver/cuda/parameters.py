@@ -2,10 +2,11 @@
 
 import logging
 
+from slotrain._native import F32
 from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.cuda.device import Device, DeviceMemoryError
+from slotrain.pserver.cuda.overlap import OverlappingParameters
 from slotrain.pserver.cuda.tables import DeviceTables
-from slotrain.pserver.embedded import EmbeddedParameters
 from slotrain.pserver.parameters import Place
 from slotrain.pserver.records import Span, TableStats
 from slotrain.pserver.snapshots.transfer import Loaded
@@ -19,8 +20,6 @@ _ALL = Span(0, 0)
 def why_not_on_device(config: StoreConfig) -> str | None:
     if config.workers > 1:
         return f"{config.workers} workers share them"
-    if config.mode == "async":
-        return "train.mode is async"
     if config.budget_bytes:
         return "tables.server_memory_gb is set"
     if any(table.settings.evicts or table.settings.admit_after > 1 for table in config.tables):
@@ -28,7 +27,7 @@ def why_not_on_device(config: StoreConfig) -> str | None:
     return None
 
 
-class DeviceParameters(EmbeddedParameters):
+class DeviceParameters(OverlappingParameters):
     """The rows are in the host's tables or in the device's, which the worker's first step fills.
 
     Snapshots pass through the host's tables, so their files are those that the CPU writes.
@@ -72,6 +71,11 @@ class DeviceParameters(EmbeddedParameters):
             self.start_at(generation, step)
             self._stay(reason)
 
+    def merge_dense(self, change: F32) -> None:
+        """As an async push does: add the change, and overwrite it with the weights."""
+        change += self.get_dense()
+        self.set_dense(change)
+
     def stats(self) -> dict[str, TableStats]:
         if self.tables is None:
             return super().stats()
@@ -111,10 +115,9 @@ class DeviceParameters(EmbeddedParameters):
 class DeviceStore:
     """Serves the host's buffers. A worker on the device reaches the tables by `parameters`."""
 
-    overlaps = False
-
     def __init__(self, parameters: DeviceParameters, host: Store) -> None:
         self.parameters, self._host = parameters, host
+        self.overlaps = host.overlaps
 
     def exchange(self, push: Push | None, pull: Pull | None) -> Pending:
         if push is not None:

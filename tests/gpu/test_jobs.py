@@ -4,16 +4,20 @@ import logging
 import os
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from slotrain import InputError, SlotrainError, run_job
+from slotrain.pserver.cuda.device import DeviceMemoryError
+from slotrain.pserver.partition import Partition
 from slotrain.pserver.records import SHOWS, Span
 from slotrain.pserver.snapshots.files import Snapshot
 from slotrain.pserver.snapshots.folder import Folder
 from slotrain.trainer.cuda.step import WholeStep
+from slotrain.trainer.cuda.worker import CudaWorker
 from slotrain.trainer.job.loading import load_job
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.saved import SavedModel
@@ -21,6 +25,15 @@ from tests.support.jobs import Running, contents
 
 SMALL = "train.max_steps=6", "model.embedding_dim=2", "model.hidden=[8]", "train.batch_size=32"
 ON_GPU = *SMALL, "train.device=gpu", "train.workers=1"
+ASYNC = "train.mode=async", "train.dense_sync_steps=2"
+
+
+@pytest.fixture
+def long_stretches(monkeypatch):
+    """Stretches end by the clock, and in async mode each ends with nothing in flight."""
+    monkeypatch.setattr(
+        "slotrain.trainer.job.pace.stretch_end", lambda job, *_: job.train.max_steps
+    )
 
 
 def assert_alike(actual, expected, tolerance=1e-5):
@@ -33,17 +46,75 @@ def assert_alike(actual, expected, tolerance=1e-5):
     [
         ((), "with the tables in its memory"),
         (("tables.admit_after=2",), "in host memory, since admission and eviction run there"),
-        (("train.mode=async", "train.dense_sync_steps=2"), "since train.mode is async"),
+        (ASYNC, "with the tables in its memory"),
+        ((*ASYNC, "train.dense_merge_scale=0.5"), "with the tables in its memory"),
     ],
 )
 def test_a_job_trains_as_on_the_cpu_and_says_where_its_tables_are(
-    gpu, train, caplog, settings, choice
+    gpu, train, caplog, long_stretches, settings, choice
 ):
     caplog.set_level(logging.INFO, "slotrain")
     expected = train(*SMALL, "train.workers=1", *settings, into="cpu")
     assert "auto, which trains on the CPU" in caplog.text
     assert_alike(train(*ON_GPU, *settings), expected)
-    assert choice in caplog.text
+    assert choice in caplog.text and "from here on" not in caplog.text
+
+
+@pytest.fixture
+def overlapping_cpu(monkeypatch, long_stretches):
+    """A CPU job then pulls a step early too, as it does on a cluster."""
+    monkeypatch.setattr("slotrain.pserver.embedded._EmbeddedStore.overlaps", True)
+
+
+@pytest.mark.parametrize("too_large", [False, True])
+def test_async_pulls_from_host_memory_run_during_the_step(
+    stand_in, train, monkeypatch, overlapping_cpu, too_large
+):
+    settings = *ON_GPU, *ASYNC, *(() if too_large else ("tables.admit_after=2",))
+    expected = train(*settings, "train.device=cpu", into="cpu")
+    exchange, compute = Partition.exchange, CudaWorker._compute
+    meeting, met = threading.Barrier(2, timeout=20), []
+
+    def exchanging(partition, channel, push, pull, dense):
+        if push and pull:
+            met.append(meeting.wait())
+        return exchange(partition, channel, push, pull, dense)
+
+    def computing(worker, step, *rest):
+        if 0 < step.number < 5:  # The first has no push beside it, and the last no pull.
+            meeting.wait()
+        return compute(worker, step, *rest)
+
+    monkeypatch.setattr(Partition, "exchange", exchanging)
+    monkeypatch.setattr(CudaWorker, "_compute", computing)
+    monkeypatch.setattr("slotrain.pserver.cuda.tables._ROWS_MAX", 1)
+    assert_alike(train(*settings), expected)
+    assert len(met) == 4
+    assert not any("slotrain-exchange" in thread.name for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize("bound", [0, 64])
+def test_async_workers_share_tables_in_host_memory(stand_in, train, long_stretches, bound):
+    settings = *SMALL, *ASYNC, "train.workers=2", f"train.max_staleness={bound}"
+    assert_alike(train(*settings, "train.device=gpu"), train(*settings, into="cpu"), 0.05)
+
+
+def test_async_tables_that_outgrow_the_device_lose_no_step(
+    stand_in, train, tmp_path, monkeypatch, caplog, long_stretches
+):
+    settings = *ON_GPU, *ASYNC, "train.dense_merge_scale=0.5", "tables.decay=0.5"
+    settings += ("tables.sweep_every_steps=2",)
+    start = WholeStep.start
+
+    def filling(whole, batch, step, lr_scale):
+        if step == 5:  # The last, so that no pull is early.
+            raise DeviceMemoryError("full")
+        return start(whole, batch, step, lr_scale)
+
+    monkeypatch.setattr(WholeStep, "start", filling)
+    assert_alike(train(*settings), train(*settings, "train.device=cpu", into="cpu"))
+    assert "since gpu:0 is full" in caplog.text
+    assert np.array_equal(*(shows_of(tmp_path / name / "model") for name in ("run", "cpu")))
 
 
 def test_bf16_is_close_to_fp32(gpu, train):
@@ -131,9 +202,9 @@ def shows_of(model):
     return records.cells[:, : SHOWS + 2]
 
 
-@pytest.mark.parametrize("eager_inputs", [False, True])
+@pytest.mark.parametrize(("eager_inputs", "mode"), [(False, "sync"), (True, "async")])
 def test_a_step_is_one_graph_and_the_host_stays_a_step_ahead(
-    stand_in, train, tmp_path, monkeypatch, eager_inputs
+    stand_in, train, tmp_path, monkeypatch, eager_inputs, mode
 ):
     stand_in.eager_inputs = eager_inputs
     start, calm_steps = WholeStep.start, []
@@ -147,9 +218,10 @@ def test_a_step_is_one_graph_and_the_host_stays_a_step_ahead(
         return flight
 
     monkeypatch.setattr(WholeStep, "start", watched)
-    actual = train(*ON_GPU, "train.max_steps=14")
+    settings = *ON_GPU, "train.max_steps=14", f"train.mode={mode}"
+    actual = train(*settings)
     assert any(calm_steps)
-    assert_alike(actual, train(*ON_GPU, "train.max_steps=14", "train.device=cpu", into="cpu"))
+    assert_alike(actual, train(*settings, "train.device=cpu", into="cpu"))
 
 
 def test_a_job_stops_at_the_step_that_is_not_finite(gpu, train):

@@ -123,7 +123,7 @@ def test_a_step_that_is_not_finite_changes_nothing(gpu):
     trainer, expected = Trainer(model, SLOTS, places="gpu"), Trainer(model, SLOTS, places="gpu")
     for batch in batches(trainer):
         with pytest.raises(SlotrainError, match=r"not finite at step .* the input price"):
-            trainer.step(dataclasses.replace(batch, dense=batch.dense * np.float32("nan")))
+            trainer.step(dataclasses.replace(batch, dense=batch.dense * np.float32("inf")))
         trainer.step(batch)
         expected.step(batch)
     assert_same_model(trainer, expected, tolerance=0)

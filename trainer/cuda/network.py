@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from slotrain._native import F32
 from slotrain.dataset.slots import Layout
-from slotrain.pserver.cuda.device import Device, source_of
+from slotrain.pserver.cuda.device import THREADS, Device, source_of
 from slotrain.pserver.cuda.program import Array, Launch, Program
 from slotrain.trainer.graph.graph import Graph
 from slotrain.trainer.graph.ops.fc import A_TRANSPOSED
@@ -79,9 +79,21 @@ class BoundPlan:
             self._written += calls.weight_gradients, calls.row_gradients
         self._is_training = isinstance(calls, Plan) and calls.training
         self._rows: int | None = None
+        self._per_block: list[Array] = []
         self._sums, self._peak = Array(device, np.int64), Array(device, np.int32).resize(1)
         self.launches = [launch for call in calls.calls for launch in self._lower(call)]
         self._program = Program(device, self.launches)
+
+    def extend(self, launches: Sequence[Launch]) -> None:
+        """Make these the end of every run."""
+        self.launches += launches
+        self._program = Program(self._network.device, self.launches)
+
+    def per_block(self, dtype: DTypeLike, columns: int) -> Array:
+        """A matrix with a row for each THREADS rows of a batch."""
+        self._per_block.append(Array(self._network.device, dtype).resize(0, columns))
+        self._rows = None
+        return self._per_block[-1]
 
     def on_device(self, buffer: Buffer) -> Array:
         if buffer not in self._arrays:
@@ -119,6 +131,8 @@ class BoundPlan:
             for buffer, array in self._arrays.items():
                 if buffer.per_row:
                     array.resize(rows * buffer.rows, buffer.columns)
+            for array in self._per_block:
+                array.resize(-(-rows // THREADS), array.columns)
             self._rows = rows
 
     def array(self, buffer: Buffer) -> NDArray[Any]:

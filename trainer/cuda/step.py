@@ -1,11 +1,11 @@
 """A whole training step as one CUDA graph, next to tables that are on the device."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slotrain._native import F32, I64
+from slotrain._native import I64
 from slotrain.dataset.batch import Batch
 from slotrain.pserver.cuda.program import Array, Flight, Launch, Program
 from slotrain.pserver.cuda.tables import DeviceTables
@@ -16,11 +16,6 @@ from slotrain.trainer.optimizer import DenseOptimizer
 #: Cells of a key space's hash table for each occurrence of a key.
 _SPREAD = 2
 _NO_OFFSETS = np.zeros(0, np.int32)
-
-
-class Outcome(NamedTuple):
-    loss: float
-    logits: dict[str, F32]
 
 
 class WholeStep:
@@ -48,8 +43,7 @@ class WholeStep:
         assert graph.loss is not None
         there = computing.on_device
         verdict = there(plan.values[graph.loss].data), there(plan.spoilt)
-        logits = (there(plan.values[node].data) for node in graph.logits.values())
-        self._labels, self._outputs = list(graph.logits), [tables.counts, *verdict, *logits]
+        self._outputs = [tables.counts, *verdict]
 
         cells = self._owners, items.keys, items.shows, self._clicks
         batch = self._keys, there(plan.offsets), there(plan.labels), self._spaces
@@ -86,17 +80,17 @@ class WholeStep:
         self.tables.took_off(keys)
         return flight
 
-    def finish(self, flight: Flight) -> Outcome:
-        """Wait for the oldest step. If its loss is not finite, it and all later ones are undone."""
-        counts, loss, spoilt, *logits = flight.wait()
-        outcome = Outcome((loss + spoilt).item(), dict(zip(self._labels, logits, strict=True)))
-        if np.isfinite(outcome.loss):
+    def finish(self, flight: Flight) -> float:
+        """The oldest step's loss. If it is not finite, that step and all later ones are undone."""
+        counts, loss, spoilt = flight.wait()
+        verdict = float((loss + spoilt).item())
+        if np.isfinite(verdict):
             self.tables.landed(counts)
         else:
             self._optimizer.updates -= self.tables.next_step - self.tables.steps
             self.tables.drop_flights()
             self._halted.write(np.zeros(1))
-        return outcome
+        return verdict
 
     def _keyed(self, batch: Batch) -> tuple[dict[Array, NDArray[Any]], I64]:
         """The inputs that describe a batch's keys, and the most keys that each table can get."""

@@ -12,9 +12,10 @@ from slotrain.dataset.slots import Slot
 Report: TypeAlias = dict[str, Any]
 
 #: Bins are even in the logit, so that tiny probabilities are told apart as well as any.
-#: Beyond _EVEN_LIMIT they widen, and so reach logits in the millions.
-_EVEN_LIMIT, _LOGIT_LIMIT = 20.0, 24.0
-_WEIGHT, _LOSS, _PREDICTED, _ACTUAL = range(4)
+#: Beyond EVEN_LIMIT they widen, and so reach logits in the millions.
+EVEN_LIMIT, LOGIT_LIMIT = 20.0, 24.0
+SUMS = 4
+_WEIGHT, _LOSS, _PREDICTED, _ACTUAL = range(SUMS)
 
 
 def scores(label: Slot, logits: F32 | F64) -> F64:
@@ -37,10 +38,10 @@ def _add_binary(histogram: F64, sums: F64, logits: F32, labels: F32, weights: F3
     bins = len(histogram)
     for row in range(len(logits)):
         logit, label, weight = float(np.float64(logits[row])), labels[row], np.float64(weights[row])
-        place, excess = logit, abs(logit) - _EVEN_LIMIT
+        place, excess = logit, abs(logit) - EVEN_LIMIT
         if excess > 0:
-            place = math.copysign(_EVEN_LIMIT + math.log1p(excess) / 4, logit)
-        place = (place + _LOGIT_LIMIT) * (bins / (2 * _LOGIT_LIMIT))
+            place = math.copysign(EVEN_LIMIT + math.log1p(excess) / 4, logit)
+        place = (place + LOGIT_LIMIT) * (bins / (2 * LOGIT_LIMIT))
         cell = int(min(place, bins - 1)) if place > 0 else 0
         histogram[cell, 0] += weight * (1 - label)
         histogram[cell, 1] += weight * label
@@ -54,7 +55,7 @@ def _add_binary(histogram: F64, sums: F64, logits: F32, labels: F32, weights: F3
 class LabelMetrics:
     def __init__(self, label: Slot, bins: int) -> None:
         self._label = label
-        self._sums = np.zeros(4)
+        self._sums = np.zeros(SUMS)
         self._histogram = np.zeros((0 if label.classes or label.continuous else bins, 2))
 
     def add(self, logits: F32, labels: F32, weights: F32) -> None:
@@ -70,6 +71,11 @@ class LabelMetrics:
             losses = np.logaddexp.reduce(logits.astype(np.float64), axis=1) - right
             hits = logits.argmax(axis=1) == labels
             self._sums[:3] += np.stack([np.ones(len(labels)), losses, hits]) @ weights
+
+    def add_totals(self, totals: F64) -> None:
+        """What `add` would have gathered: the sums, and then the histogram."""
+        self._sums += totals[:SUMS]
+        self._histogram += totals[SUMS:].reshape(-1, 2)
 
     def merge(self, other: Self) -> None:
         # Not in place: arrays that have crossed Ray are read-only.
@@ -95,7 +101,7 @@ class LabelMetrics:
         if not len(bins):
             return []
         weights, positives = self._histogram[bins].sum(axis=1), self._histogram[bins, 1]
-        logits = ((bins + 0.5) * 2 / len(self._histogram) - 1) * _LOGIT_LIMIT
+        logits = ((bins + 0.5) * 2 / len(self._histogram) - 1) * LOGIT_LIMIT
         tenths = ((weights.cumsum() - weights) * 10 / weights.sum()).astype(int).clip(0, 9)
         columns = weights, weights * scores(self._label, logits), positives
         sums = np.transpose([np.bincount(tenths, column) for column in columns])

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from slotrain._native import F32
+from slotrain._native import F32, F64
 from slotrain.dataset.batch import Batch, Ragged
 from slotrain.dataset.slots import Layout, Slot
 from slotrain.errors import InputError, suggest
@@ -59,9 +59,7 @@ class Metrics:
         self.keys = self.unseen_keys = 0.0
 
     def add(self, batch: Batch, logits: Mapping[str, F32], loss: float | None = None) -> None:
-        self.rows += batch.rows
-        if loss is not None:
-            self.loss = (self.loss or 0.0) + loss * batch.rows
+        self.count(batch.rows, loss)
         weights = np.ones(batch.rows, np.float32) if batch.weights is None else batch.weights
         if self._measuring.negative_weight != 1:
             thinned = batch.labels[:, 0] == 0
@@ -75,6 +73,15 @@ class Metrics:
                 groups, rows = _groups(batch[self._measuring.group_by])
                 kept = groups, logits[slot.name][rows, 0], labels[rows], weights[rows]
                 self._kept[slot.name].append(kept)
+
+    def count(self, rows: int, loss: float | None) -> None:
+        self.rows += rows
+        if loss is not None:
+            self.loss = (self.loss or 0.0) + loss * rows
+
+    def add_totals(self, label: str, totals: F64) -> None:
+        """A label's sums from a device, over rows that are counted separately."""
+        self._labels[label].add_totals(totals)
 
     def merge(self, other: Self) -> Self:
         self.rows += other.rows
