@@ -87,7 +87,13 @@ class Tables:
         self._next_look = _LOOK_EVERY_BYTES
         # Only addresses are set aside. The room past the budget lets the last step finish.
         arena_bytes = min(memory, self._budget * 5 // 4 + (256 << 20))
-        self._arena = mmap.mmap(-1, arena_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        try:
+            self._arena = mmap.mmap(-1, arena_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise OverBudgetError(
+                f"cannot set aside {arena_bytes / 2**30:.1f} GiB of addresses for the tables:"
+                f" {error.strerror}. Lift `ulimit -v`, or set tables.server_memory_gb"
+            ) from None
         with contextlib.suppress(AttributeError, OSError):
             self._arena.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE)
         arena = np.frombuffer(self._arena, np.uint8).ctypes.data

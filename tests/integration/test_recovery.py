@@ -78,6 +78,20 @@ def test_a_process_that_hangs_counts_as_dead(ray_cluster, job, tmp_path, caplog,
 
 
 @pytest.mark.long
+def test_a_stuck_worker_that_still_answers_is_found(ray_cluster, job, tmp_path):
+    stuck = "data.dataset=queue", "train.workers=1"
+    limits = "cluster={timeout_s: 5, start_timeout_s: 15, max_restarts: 0}"
+
+    def watch(status):
+        if status["state"] == "training":
+            (tmp_path / "stuck").touch()
+
+    pipe = f"data.pipe_command=cat; ! test -e {tmp_path}/stuck || sleep 200"
+    with pytest.raises(SlotrainError, match=r"worker 0 .* its steps took over 40 s"):
+        run(load_job(job, [f"output={tmp_path / 'run'}", *stuck, pipe, limits]), False, watch)
+
+
+@pytest.mark.long
 def test_restarts_have_a_limit(ray_cluster, job, tmp_path):
     kills = {100: ("server", signal.SIGKILL)}
     with pytest.raises(SlotrainError, match=r"server 0 .* is lost.* cluster\.max_restarts \(0\)"):

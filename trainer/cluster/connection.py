@@ -30,6 +30,8 @@ def connected(address: str | None = None) -> Iterator[bool]:
         yield False
         return
     address = address or os.environ.get("RAY_ADDRESS")
+    if address == "local":  # Ray's word for a new cluster, which must get our settings.
+        address = None
     with (
         _joined(address) if address else _private(),
         # Ray would print each retry on standard output. The driver's log tells of real failures.

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 import secrets
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -108,7 +110,14 @@ class RayCrew(Crew):
         calls = {member.actor.call.remote(method, own): member for member, own in arguments.items()}
         self._calls = dict(calls)
         replies = {}
+        # A stretch takes about a second, and any wait in it has the store's deadline. Past twice
+        # that, a worker is stuck even if it answers pings.
+        deadline = time.monotonic() + (
+            2 * self._config.timeout_s if method == "train" else math.inf
+        )
         while self._calls:
+            for member in self._calls.values() if time.monotonic() > deadline else ():
+                member.give_up(f"its steps took over {2 * self._config.timeout_s:g} s")
             for call in ray.wait(list(self._calls), timeout=_POLL_S)[0]:
                 replies[call] = reply = self._reply(call)
                 if isinstance(reply, SlotrainError):

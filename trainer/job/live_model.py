@@ -3,7 +3,10 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 from slotrain.dataset.feed import Feed
+from slotrain.errors import SlotrainError
 from slotrain.pserver.snapshots.folder import Folder
 from slotrain.trainer.job.crew import Crew
 from slotrain.trainer.job.setup import Setup
@@ -64,4 +67,10 @@ class LiveModel:
     def dense_state(self) -> DenseState:
         weights = self._crew.parameters.get_dense() if self._is_async else None
         state: DenseState = self._crew.call("dense_state", {0: (weights,)})[0]
+        # The next step's loss would show it, but there may be none.
+        for name, value in state.parameters.items():
+            if not np.isfinite(value).all():
+                raise SlotrainError(
+                    f"the last step left {name} not finite; lower train.optimizer.lr"
+                )
         return state

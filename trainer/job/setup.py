@@ -74,6 +74,14 @@ class Setup:
         )
         self.first_step = self.origin.steps if self.origin else 0
         self._tables = self._table_configs()
+        _check_stopping_metric(job, self.measuring)
+        schedule = job.train.schedule
+        if schedule.decay_steps and self.first_step >= schedule.warmup_steps + schedule.decay_steps:
+            log.warning(
+                "train.schedule: the model has %s steps behind it, so the decay is over and the"
+                " rates stay at final_scale",
+                f"{self.first_step:,}",
+            )
 
     def identity(self) -> dict[str, Any]:
         origin = self.origin.checksum if self.origin else None
@@ -179,6 +187,17 @@ def _check_output(job: Job) -> None:
                     f"output: {job.output} is inside data.{key}, so the run's files would be"
                     " read as data; choose a folder outside it"
                 )
+
+
+def _check_stopping_metric(job: Job, measuring: Measuring) -> None:
+    if job.train.early_stopping and measuring.labels:
+        metric, label = job.train.early_stopping.metric, measuring.labels[0]
+        fitting = ["accuracy", "logloss"] if label.classes else ["auc", "gauc", "logloss"]
+        if metric not in (fitting := ["rmse"] if label.continuous else fitting):
+            raise InputError(
+                f"train.early_stopping.metric: {label.name} has no {metric};"
+                f" choose from {', '.join(fitting)}"
+            )
 
 
 def _check_device(job: Job) -> None:

@@ -40,6 +40,11 @@ class RunState:
         """The checkpoint that the run may yet return to."""
         return self.partition["first_step"] if self.partition else self.best_step
 
+    @property
+    def has_seen_one_class(self) -> bool:
+        aucs = [point.get("auc", 0) for point in self.curves if point["split"] == "train"]
+        return bool(aucs) and all(auc is None for auc in aucs)
+
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"position": self.position.to_json()}
 

@@ -264,6 +264,8 @@ class Training:
     def _finish(self) -> None:
         state = self.state
         self._plot()
+        if state.has_seen_one_class:
+            log.warning("the first label never varied in training; check its slot and `positive`")
         self._evaluate()
         self._tell("saving")
         self._checkpoints.wait()

@@ -1,7 +1,9 @@
 import json
 import math
 import shutil
+import subprocess
 
+import psutil
 import pytest
 
 from slotrain import InputError, SlotrainError, run_job
@@ -10,7 +12,7 @@ from slotrain.trainer.job.loading import load_job
 from slotrain.trainer.job.output import Output
 from slotrain.trainer.job.run import run
 from slotrain.trainer.serving.inference import Inference
-from tests.support.jobs import contents, read_json
+from tests.support.jobs import COMMAND, contents, read_json
 
 
 class CrashError(Exception):
@@ -227,3 +229,28 @@ def test_a_slow_reader_is_named_as_the_bottleneck(train):
     summary = train("data.dataset=queue", "data.pipe_command=sleep 1; cat", "data.valid=null")
     assert sum(summary["time"].values()) == pytest.approx(1)
     assert "waiting for data" in summary["bottleneck"]
+
+
+def test_weights_that_the_last_step_ruins_are_not_saved(train, tmp_path):
+    with pytest.raises(SlotrainError, match="not finite"):
+        train("train.optimizer={name: sgd, lr: 1e30, l2: 1e30}", "train.max_steps=1")
+    assert not (tmp_path / "run/model").exists()
+
+
+def test_settings_that_cannot_work_are_pointed_out(train, tmp_path, caplog):
+    with pytest.raises(InputError, match="label has no rmse; choose from auc"):
+        train("train.early_stopping.metric=rmse")
+    decay = "train.schedule={decay: linear, decay_steps: 5}"
+    train(decay, "data.slots.0.threshold=2", into="first")
+    assert "the first label never varied" in caplog.text
+    assert "the decay is over" not in caplog.text
+    train(decay, f"train.init_from={tmp_path / 'first'}")
+    assert "the decay is over" in caplog.text
+
+
+@pytest.mark.skipif(psutil.virtual_memory().total < 7e9, reason="the tables would ask for less")
+def test_a_limit_on_addresses_is_explained(clicks, tmp_path):
+    limited = ["sh", "-c", 'ulimit -v 6000000 && exec "$@"', "sh", *COMMAND, "train", clicks]
+    job = f"output={tmp_path}", "tables.server_memory_gb=6"
+    done = subprocess.run([*limited, *job], capture_output=True, text=True)
+    assert (done.returncode, "Lift `ulimit -v`" in done.stderr) == (1, True), done.stderr
