@@ -16,6 +16,8 @@ OPTIONS = ("--std=c++17",)
 _BLOCKS_PER_PROCESSOR = 4
 #: The first with tensor cores for bf16.
 _LEAST_CAPABILITY = 80
+#: cudaErrorMemoryAllocation
+_NO_MEMORY = 2
 
 
 class DeviceMemoryError(SlotrainError):
@@ -78,7 +80,7 @@ class Device:
                 f" {_LEAST_CAPABILITY / 10} or later; use another GPU, or the CPU"
             )
         self._blocks = _BLOCKS_PER_PROCESSOR * self._device.attributes["MultiProcessorCount"]
-        with self._device:
+        with self._explaining(), self._device:
             self._work, self._inputs = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
             module = cupy.RawModule(code=source, options=OPTIONS)
             module.compile()
@@ -92,7 +94,13 @@ class Device:
     def pinned(self, size_bytes: int) -> NDArray[np.uint8]:
         """Host memory that the device can copy from and to while the host goes on."""
         with self._current():
-            array: NDArray[np.uint8] = self._cupyx.empty_pinned(max(size_bytes, 1), np.uint8)
+            try:
+                array: NDArray[np.uint8] = self._cupyx.empty_pinned(max(size_bytes, 1), np.uint8)
+            except self._cupy.cuda.runtime.CUDARuntimeError as error:
+                raise SlotrainError(
+                    f"the host cannot pin {size_bytes:,} bytes for gpu:{self.number} ({error})."
+                    " Lower train.batch_size, or free some of the host's memory"
+                ) from None
         return array
 
     def copy(self, target: int, source: int, size_bytes: int) -> None:
@@ -139,10 +147,18 @@ class Device:
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
+        with self._explaining(), self._device, self._work:
+            yield
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        cuda = self._cupy.cuda
         try:
-            with self._device, self._work:
-                yield
-        except self._cupy.cuda.memory.OutOfMemoryError as error:
+            yield
+        except (cuda.memory.OutOfMemoryError, cuda.runtime.CUDARuntimeError) as error:
+            # Graphs, streams and the context take their memory past CuPy's pool.
+            if isinstance(error, cuda.runtime.CUDARuntimeError) and error.status != _NO_MEMORY:
+                raise
             raise DeviceMemoryError(
                 f"gpu:{self.number} is out of memory ({error}). Lower train.batch_size,"
                 " model.embedding_dim or model.hidden, give long slots a max_len, or share the"

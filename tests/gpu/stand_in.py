@@ -26,7 +26,10 @@ class OutOfMemoryError(MemoryError):
 
 
 class CUDARuntimeError(RuntimeError):
-    pass
+    def __init__(self, status):
+        names = {2: "cudaErrorMemoryAllocation", 100: "cudaErrorNoDevice"}
+        super().__init__(names.get(status, "cudaErrorUnknown"))
+        self.status = status
 
 
 @functools.cache
@@ -100,7 +103,7 @@ class StandIn:
 
     def _count(self, gpus):
         if not gpus:
-            raise CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
+            raise CUDARuntimeError(100)
         return gpus
 
     def zeros(self, shape, dtype):

@@ -22,9 +22,10 @@ def compiled(source, architecture):
         nvrtc = ctypes.CDLL(str(path))
     program = ctypes.c_void_p()
     assert not nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"all.cu", 0, 0, 0)
-    # CuPy adds the second and the third.
-    options = [option.encode() for option in (*OPTIONS, "-ftz=true", f"-arch={architecture}")]
-    failed = nvrtc.nvrtcCompileProgram(program, 3, (ctypes.c_char_p * 3)(*options))
+    from_cupy = "-ftz=true", f"-arch={architecture}", "--device-as-default-execution-space"
+    options = [option.encode() for option in (*OPTIONS, *from_cupy)]
+    count = len(options)
+    failed = nvrtc.nvrtcCompileProgram(program, count, (ctypes.c_char_p * count)(*options))
 
     def fetch(name):
         size = ctypes.c_size_t()

@@ -14,7 +14,7 @@ from slotrain.pserver.config import OPTIMIZER_SETTINGS
 from slotrain.pserver.cuda.device import source_of
 from slotrain.pserver.records import LAST_STEP, SHOWS, Span
 from slotrain.pserver.store import Keys, Pull, Push, PushId
-from tests.gpu.stand_in import StandIn
+from tests.gpu.stand_in import CUDARuntimeError, StandIn
 from tests.support.ops import random_batch
 from tests.trainer import test_stepping as on_cpu
 
@@ -149,6 +149,24 @@ def test_running_out_of_memory_names_the_settings(stand_in):
     stand_in.limit_bytes = stand_in.used_bytes + 20_000
     with pytest.raises(SlotrainError, match=r"gpu:0 is out of memory .* train\.batch_size"):
         trainer.step(random_batch(trainer._layout, 5000, np.random.default_rng(0)))
+
+
+@pytest.mark.parametrize(
+    ("call", "status", "kind", "message"),
+    [
+        ("_Stream.__init__", 2, SlotrainError, "gpu:0 is out of memory"),
+        ("_Stream.end_capture", 2, SlotrainError, "gpu:0 is out of memory"),
+        ("StandIn.empty_pinned", 2, SlotrainError, r"the host cannot pin .* train\.batch_size"),
+        ("_Stream.end_capture", 999, CUDARuntimeError, "cudaErrorUnknown"),
+    ],
+)
+def test_memory_that_runs_out_past_the_pool(stand_in, monkeypatch, call, status, kind, message):
+    def fail(*_, **__):
+        raise CUDARuntimeError(status)
+
+    monkeypatch.setattr(f"tests.gpu.stand_in.{call}", fail)
+    with pytest.raises(kind, match=message):
+        trained("gpu")
 
 
 @pytest.mark.parametrize(
