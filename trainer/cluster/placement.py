@@ -34,7 +34,8 @@ def actor_options(needs: Needs, index: int) -> dict[str, Any]:
     return {
         "num_cpus": needs.cores,
         "num_gpus": needs.gpus,
-        "memory": round(needs.memory_gb * 2**30) or None,
+        # Ray ignores the strategy of an actor that asks for nothing at all.
+        "memory": max(round(needs.memory_gb * 2**30), 2**20),
         "scheduling_strategy": in_turn if needs == Needs() else "SPREAD",
     }
 
