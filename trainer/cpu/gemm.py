@@ -22,6 +22,7 @@ from slotrain.trainer.cpu.vectors import (
     Vectors,
     address_of,
     copy_lanes,
+    transpose_square,
 )
 from slotrain.trainer.graph.kernel import Floats, Matrix
 
@@ -80,9 +81,7 @@ def _tile(width: int) -> Callable[..., Any]:
                 for total, factor in zip(sums[row * width :], right, strict=False):
                     builder.store(vectors.multiply_add(left, factor, builder.load(total)), total)
         for total, cell in zip(sums, cells(out, out_stride, columns), strict=True):
-            value = builder.load(total)
-            below = builder.fcmp_ordered("<", value, floor)  # false for NaN, which so survives
-            vectors.store(builder.select(below, floor, value), *cell)
+            vectors.store(vectors.at_least(builder.load(total), floor), *cell)
         return context.get_dummy_value()
 
     def typer(
@@ -98,34 +97,6 @@ _whole_tile = _tile(_TILE_VECTORS)
 _half_tile = _tile(_TILE_VECTORS // 2)
 
 
-@intrinsic
-def _transpose_square(
-    typing_context: Any, target: Any, source: Any, stride: Any, rows: Any, columns: Any
-) -> Any:
-    """Write a square of floats, zero beyond `rows` and `columns`, transposed into a panel."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vectors = Vectors(builder)
-        target, source, stride, rows, columns = arguments
-        square = []
-        for row in range(LANES):
-            count = builder.select(builder.icmp_signed("<", WORD(row), rows), columns, WORD(0))
-            square.append(vectors.load(vectors.at(source, stride, row), vectors.first_lanes(count)))
-        half = LANES // 2
-        zipped = [lane // 2 + lane % 2 * LANES for lane in range(LANES)]
-        for _ in range(LANES.bit_length() - 1):  # this many perfect shuffles are a transpose
-            square = [
-                vectors.shuffle(square[row], square[row + half], [lane + skip for lane in zipped])
-                for row in range(half)
-                for skip in (0, half)
-            ]
-        for row, value in enumerate(square):
-            vectors.store(value, vectors.at(target, row * _PANEL))
-        return context.get_dummy_value()
-
-    return types.void(*[types.int64] * 5), emit
-
-
 @inline
 def _pack_right(
     target: int, source: int, stride: int, depth: int, columns: int, transposed: int
@@ -133,12 +104,12 @@ def _pack_right(
     """Panel p holds the columns from p * _PANEL on, as `depth` lines of _PANEL floats."""
     padded = -(-columns // _PANEL) * _PANEL
     if transposed:
-        # A panel's last square may spill into the next panel, which is written after it.
         for first in range(0, padded, _PANEL):
             for line in range(0, depth, LANES):
                 for column in range(first, first + _PANEL, LANES):
-                    _transpose_square(
+                    transpose_square(
                         target + (first * depth + line * _PANEL + column - first) * FLOAT_BYTES,
+                        _PANEL,
                         source + (column * stride + line) * FLOAT_BYTES,
                         stride,
                         columns - column,

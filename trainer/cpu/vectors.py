@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen, config
 
-from slotrain._native import inline, intrinsic
+from slotrain._native import emit_prefetch, inline, intrinsic
 
 _FEATURES = (
     codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -66,6 +66,13 @@ class Vectors:
     def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
         return self._call(f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, c)
 
+    def at_least(self, value: Any, floor: Any) -> Any:
+        """NaN is below nothing, and so survives."""
+        return self.builder.select(self.builder.fcmp_ordered("<", value, floor), floor, value)
+
+    def prefetch(self, address: Any) -> None:
+        emit_prefetch(self.builder, address)
+
     def _call(self, name: str, result: Any, *arguments: Any) -> Any:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
@@ -93,6 +100,57 @@ def copy_lanes(typing_context: Any, target: Any, written: Any, source: Any, read
         return context.get_dummy_value()
 
     return types.void(*[types.int64] * 4), emit
+
+
+@intrinsic
+def transpose_square(
+    typing_context: Any,
+    target: Any,
+    target_stride: Any,
+    source: Any,
+    stride: Any,
+    rows: Any,
+    columns: Any,
+) -> Any:
+    """Write up to a square of floats, the source's first `rows` and `columns`, transposed."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vectors = Vectors(builder)
+        target, target_stride, source, stride, rows, columns = arguments
+
+        def mask(line: int, lines: Any, length: Any) -> Any:
+            inside = builder.icmp_signed("<", WORD(line), lines)
+            return vectors.first_lanes(builder.select(inside, length, WORD(0)))
+
+        def transpose(masked: bool) -> None:
+            square = [
+                vectors.load(
+                    vectors.at(source, stride, row), mask(row, rows, columns) if masked else None
+                )
+                for row in range(LANES)
+            ]
+            half = LANES // 2
+            zipped = [lane // 2 + lane % 2 * LANES for lane in range(LANES)]
+            for _ in range(LANES.bit_length() - 1):  # this many perfect shuffles are a transpose
+                square = [
+                    vectors.shuffle(
+                        square[row], square[row + half], [lane + skip for lane in zipped]
+                    )
+                    for row in range(half)
+                    for skip in (0, half)
+                ]
+            for line, value in enumerate(square):
+                place = vectors.at(target, target_stride, line)
+                vectors.store(value, place, mask(line, columns, rows) if masked else None)
+
+        short = (builder.icmp_signed("<", size, WORD(LANES)) for size in (rows, columns))
+        with builder.if_else(builder.or_(*short), likely=False) as branches:
+            for branch, masked in zip(branches, (True, False), strict=True):
+                with branch:
+                    transpose(masked)
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 6), emit
 
 
 @intrinsic

@@ -3,9 +3,13 @@ import subprocess
 import sys
 
 import llvmlite.binding
+import numba
+import numpy as np
 import pytest
 
 from slotrain.dataset.slots import Slot
+from slotrain.trainer.cpu.gemm import SCRATCH_FLOATS, gemm
+from slotrain.trainer.cpu.sparse_gemm import sparse_gemm
 from slotrain.trainer.nn import fc
 from tests.support.ops import check_op
 
@@ -47,3 +51,34 @@ def test_narrower_vectors(cpu, features):
 @pytest.mark.parametrize("activation", ["tanh", "sigmoid", "softmax"])
 def test_activations_that_are_not_fused(activation):
     check_op(lambda x: fc(x.dense, 7, activation), [LABEL, Slot("x", "dense", 3)])
+
+
+@numba.njit
+def both_products(dense, sparse, a, b, bias, scratch, flags):
+    gemm(dense, a, b, bias, scratch, flags & 1, flags & 2, flags & 4)
+    return sparse_gemm(sparse, a, b, bias, scratch, flags & 1, flags & 2, flags & 4)
+
+
+@pytest.mark.parametrize("flags", range(8))
+@pytest.mark.parametrize("shape", [(33, 65, 64), (530, 221, 130), (97, 600, 577)])
+def test_skipping_zeros_changes_no_bit(shape, flags):
+    (rows, columns, inner), random = shape, np.random.default_rng(flags)
+    swapped = flags == 1 and rows > 64
+
+    def matrix(shape, transposed, density):
+        values = random.normal(size=shape) * (random.random(shape) < density)
+        return np.ascontiguousarray(values.T if transposed else values, np.float32)
+
+    a = matrix((rows, inner), flags & 1, 1 if swapped else 0.3)
+    b = matrix((inner, columns), flags & 2, 0.3 if swapped else 1)
+    bias = matrix((columns * (not swapped),), False, 1)
+    (b if swapped else a)[-1, -1] = np.nan
+    # A last row beyond each result shows any stray write.
+    dense, sparse = np.full((2, rows + 1, columns), 7, np.float32)
+    scratch = np.full(SCRATCH_FLOATS, np.nan, np.float32)
+    assert both_products(dense[:-1], sparse[:-1], a, b, bias, scratch, flags)
+    np.testing.assert_array_equal(sparse, dense)
+    product = (a.T if flags & 1 else a) @ (b.T if flags & 2 else b) + (0 if swapped else bias)
+    np.testing.assert_allclose(
+        sparse[:-1], np.maximum(product, 0) if flags & 4 else product, atol=1e-3
+    )

@@ -8,6 +8,7 @@ import numpy as np
 
 from slotrain.errors import suggest
 from slotrain.trainer.cpu.gemm import SCRATCH_FLOATS, gemm
+from slotrain.trainer.cpu.sparse_gemm import sparse_gemm
 from slotrain.trainer.graph.graph import Backward, Op
 from slotrain.trainer.graph.kernel import Floats, Matrix, kernel
 from slotrain.trainer.graph.ops import unary
@@ -35,7 +36,9 @@ def _matmul_twin(out: Matrix, a: Matrix, b: Matrix, bias: Floats, _: Floats, fla
 
 @kernel(_matmul_twin)
 def matmul(out: Matrix, a: Matrix, b: Matrix, bias: Floats, scratch: Floats, flags: int) -> None:
-    gemm(out, a, b, bias, scratch, flags & A_TRANSPOSED, flags & B_TRANSPOSED, flags & RELU)
+    turn_a, turn_b, relu = flags & A_TRANSPOSED, flags & B_TRANSPOSED, flags & RELU
+    if not sparse_gemm(out, a, b, bias, scratch, turn_a, turn_b, relu):
+        gemm(out, a, b, bias, scratch, turn_a, turn_b, relu)
 
 
 def emit_matmul(
