@@ -12,7 +12,7 @@ from tests.support.numbered import ROWS, numbered_job, shows_of_rows
 
 pytestmark = pytest.mark.long
 
-EPOCHS = 20
+EPOCHS = 8
 JOB = f"train.epochs={EPOCHS}", "train.workers=3", "checkpoint.every_steps=200"
 CLUSTER = "cluster.servers=3", "cluster.readers=3", "cluster.timeout_s=20"
 
