@@ -103,8 +103,9 @@ class Hosts:
 
     def metrics(self):
         script = (
-            "import urllib.request as web;"
-            f"print(web.urlopen('http://{SUBNET}.1:{METRICS_PORT}').read().decode())"
+            "import os, urllib.request as web;"
+            "token = {'Authorization': 'Bearer ' + os.environ['RAY_AUTH_TOKEN']};"
+            f"print(web.urlopen(web.Request('http://{SUBNET}.1:{METRICS_PORT}', None, token)).read())"
         )
         fetch = self.popen(0, sys.executable, "-c", script, stdout=subprocess.PIPE)
         return fetch.communicate()[0]

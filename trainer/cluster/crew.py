@@ -148,15 +148,17 @@ class RayCrew(Crew):
                 member.ping(self._cluster.timeout_s)
         lost = [member for member in self._members if member.lost]
         causes = "; ".join(f"{member} is lost: {member.lost}" for member in lost) or str(failure)
-        self._rollbacks += not lost
-        self._check_restarts(self.restarts + self._rollbacks + len(lost), causes)
+        # Until Ray has noticed that a node is gone, replacements may be sent there in vain.
+        ran = sum(member.process is not None for member in lost)
+        self._rollbacks += not ran
+        self._check_restarts(self.restarts + self._rollbacks + ran, causes)
+        self._replaced += ran
         log.warning("%s. %s", causes, "Replacing, and rolling back" if lost else "Rolling back")
         for member in lost:
             member.end()
             is_server = member.role == "server"
             group, host = (self._servers, ServerHost) if is_server else (self._workers, WorkerHost)
             group[member.index] = Member(host, member.index, self._cluster)
-            self._replaced += 1
         return reached
 
     def _stop_workers(self) -> int:
