@@ -6,6 +6,7 @@ from slotrain._native import F32, U64
 from slotrain.proto import pserver_pb2 as messages
 from slotrain.pserver import wire
 from slotrain.pserver.config import StoreConfig
+from slotrain.pserver.faults import OverBudgetError
 from slotrain.pserver.link import Link
 from slotrain.pserver.partition import Census, Sweep
 from slotrain.pserver.records import Records, Span
@@ -34,7 +35,10 @@ class RemotePartition:
 
     def export(self, table: int, waiting: bool, span: Span) -> Records:
         request = messages.ExportRequest(selection=_selection(table, waiting), **span._asdict())
-        reply = self._link.call("Export", request, large_reply=True)
+        try:
+            reply = self._link.call("Export", request)
+        except OverBudgetError:  # Pieces are slower, and nearly every span fits one message.
+            reply = self._link.call("Export", request, large_reply=True)
         return wire.records_in(reply, cell_count(self._config.tables[table], waiting))
 
     def insert(self, table: int, waiting: bool, records: Records, expected: int) -> None:

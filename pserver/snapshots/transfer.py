@@ -9,7 +9,7 @@ from slotrain.errors import InputError
 from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.partition import Census, Holder, Share
 from slotrain.pserver.records import WEIGHTS, Records, Span, TableStats, between, joined
-from slotrain.pserver.snapshots.files import Snapshot, over_shards, write
+from slotrain.pserver.snapshots.files import Snapshot, cell_count, over_shards, write
 from slotrain.pserver.snapshots.folder import Folder
 from slotrain.pserver.snapshots.manifest import SavedTable
 from slotrain.pserver.tables import state_floats
@@ -62,6 +62,10 @@ def save(
     ]
 
     def export(table: int, waiting: bool, span: Span) -> Records:
+        if waiting and not tables[table].waiting:
+            return Records(
+                np.empty(0, np.uint64), np.empty((0, cell_count(tables[table], True)), np.uint32)
+            )
         return joined([holder.export(table, waiting, span) for holder, _ in _owners(holders, span)])
 
     write(folder, tables, census.steps, export, Snapshot(parent) if parent else None)

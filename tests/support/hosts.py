@@ -105,7 +105,8 @@ class Hosts:
         script = (
             "import os, urllib.request as web;"
             "token = {'Authorization': 'Bearer ' + os.environ['RAY_AUTH_TOKEN']};"
-            f"print(web.urlopen(web.Request('http://{SUBNET}.1:{METRICS_PORT}', None, token)).read())"
+            f"request = web.Request('http://{SUBNET}.1:{METRICS_PORT}', None, token);"
+            "print(web.urlopen(request).read())"
         )
         fetch = self.popen(0, sys.executable, "-c", script, stdout=subprocess.PIPE)
         return fetch.communicate()[0]
