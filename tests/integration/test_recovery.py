@@ -1,5 +1,6 @@
 """Real kills. Whatever dies, every row is trained exactly once."""
 
+import collections
 import contextlib
 import os
 import random
@@ -116,21 +117,31 @@ def test_a_killed_driver_takes_its_actors_along_and_resumes_on_another_shape(job
         assert contents(tmp_path / "run/model") == contents(tmp_path / "undisturbed/model")
 
 
-def strike(running, chance, struck):
-    """Kill or stop a random process at a random moment. None if the run ends first."""
-    time.sleep(chance.choice([chance.uniform(0, 1), chance.uniform(0, 7)]))
+def strike(running, chance, struck, state):
+    """Kill or stop a random process, in this state if it comes. None if the run ends first."""
+    patience = time.monotonic() + 20
     while running.process.poll() is None:
+        time.sleep(chance.uniform(0, 0.6))
         status = running.status()
         victims = [p for p in status["processes"][1:] if p["pid"] not in struck] if status else []
-        if victims and status["state"] != "finished":
+        if victims and (status["state"] == state or time.monotonic() > patience):
             victim = chance.choice(victims)
             number = signal.SIGSTOP if chance.random() < 0.2 else signal.SIGKILL
             struck.add(victim["pid"])
             with contextlib.suppress(ProcessLookupError):
                 os.kill(victim["pid"], number)
-                return f"{number.name} {victim['role']} while {status['state']}"
-        time.sleep(0.1)
+                return number.name, victim["role"], status["state"]
     return None
+
+
+def next_moment(chance, earlier, first):
+    """Most blows should land amid steps, shuffles and checkpoints, and some amid a rollback."""
+    if len(earlier) < len(first):
+        return first[len(earlier)]
+    _, role, state = earlier[-1]
+    if role != "reader" and state in ("training", "saving") and chance.random() < 0.4:
+        return "recovering"
+    return chance.choice(["training", "training", "saving"])
 
 
 @pytest.mark.long
@@ -139,11 +150,19 @@ def test_fifty_kills_and_stops_at_random_moments(job, tmp_path):
     while len(strikes) < 50:
         mode, dataset = ("sync", "async")[number % 2], ("in_memory", "queue")[number // 2 % 2]
         settings = f"train.mode={mode}", f"data.dataset={dataset}", "train.epochs=15"
-        output, struck, number = tmp_path / f"run-{number}", set(), number + 1
+        output, struck, own, number = tmp_path / f"run-{number}", set(), [], number + 1
         limits = "cluster.timeout_s=8", "cluster.max_restarts=50"
-        with Running(job, output, *settings, *CLUSTER, *limits) as running:
-            while len(struck) < 10 and (done := strike(running, chance, struck)):
-                strikes.append(done)
+        # So that loading and saving last long enough to be hit.
+        settings += ("data.pipe_command=sleep 1; cat",) * (dataset == "in_memory")
+        first = ["loading", "loading"] if dataset == "in_memory" else ["starting"]
+        often = "checkpoint.every_steps=25"
+        with Running(job, output, *settings, *CLUSTER, *limits, often) as running:
+            while len(own) < 13:
+                if not (done := strike(running, chance, struck, next_moment(chance, own, first))):
+                    break
+                own.append(done)
+                time.sleep(1.2)  # The status is written each second.
+            strikes += own
             summary = running.finish()
         recoveries += summary["recovery_seconds"]
         assert summary["rows"]["read"] == summary["rows"]["trained"] == 15 * ROWS
@@ -151,5 +170,7 @@ def test_fifty_kills_and_stops_at_random_moments(job, tmp_path):
         if mode == "sync":
             run_job(job, [f"output={tmp_path / dataset}", *settings])
             assert contents(output / "model") == contents(tmp_path / dataset / "model")
-    print(*sorted(strikes), sep="\n")
+    assert {state for _, _, state in strikes} >= {"loading", "training", "saving", "recovering"}
+    for column in zip(*strikes, strict=True):
+        print(collections.Counter(column))
     print(f"{len(recoveries)} rollbacks took {statistics.median(recoveries):.1f} s at the median")
