@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -17,6 +18,15 @@ from slotrain.errors import SlotrainError
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _EXIT_WAIT_S = 5
+#: Ray's agents outlive a killed driver by over a minute. This ends them when its pipe closes.
+_SWEEPER = """
+import contextlib, sys, psutil
+processes = [process for process in psutil.process_iter() if str(process.pid) in sys.argv]
+sys.stdin.read()
+for process in processes:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.kill()
+"""
 
 
 @contextlib.contextmanager
@@ -75,6 +85,7 @@ def _private() -> Iterator[None]:
         driver = psutil.Process()
         others = set(driver.children(recursive=True))
         started: set[psutil.Process] | None = None
+        sweeper = None
         try:
             with (
                 mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
@@ -82,6 +93,7 @@ def _private() -> Iterator[None]:
                 mock.patch.object(node.Node, "start_api_server"),
                 mock.patch.object(node.Node, "start_monitor"),
                 _sigterm_kept(),
+                _signals_held(),
             ):
                 ray.init(
                     "local",
@@ -90,6 +102,12 @@ def _private() -> Iterator[None]:
                     log_to_driver=False,
                     resources={"TPU": 0},  # describing a TPU is a metadata look-up too
                 )
+            pids = [str(process.pid) for process in set(driver.children(recursive=True)) - others]
+            sweeper = subprocess.Popen(
+                [sys.executable, "-P", "-c", _SWEEPER, *pids],
+                stdin=subprocess.PIPE,
+                start_new_session=True,
+            )
             started = set(driver.children()) - others
             yield
         finally:
@@ -99,6 +117,8 @@ def _private() -> Iterator[None]:
                 ray.shutdown()
             finally:
                 _end(family)
+                if sweeper:
+                    sweeper.communicate()
 
 
 # Ray reads its token once in a process, so a second private cluster needs the same one.
@@ -124,12 +144,24 @@ def _end(processes: list[psutil.Process]) -> None:
                 time.sleep(0.01)
 
 
+def _sigterm_kept() -> contextlib.AbstractContextManager[object]:
+    """`ray.init` would replace the program's handler with one that skips our clean-up."""
+    return mock.patch("ray._private.utils.set_sigterm_handler")
+
+
 @contextlib.contextmanager
-def _sigterm_kept() -> Iterator[None]:
-    """`ray.init` replaces the program's handler with one that skips our clean-up."""
-    handler = signal.getsignal(signal.SIGTERM)
+def _signals_held() -> Iterator[None]:
+    """Interrupted as it starts, Ray may swallow the interrupt or lose track of a process."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[int] = []
+    numbers = signal.SIGINT, signal.SIGTERM
+    before = [signal.signal(number, lambda number, _: held.append(number)) for number in numbers]
     try:
         yield
     finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler or signal.SIG_DFL)
+        for caught in held[:1]:
+            signal.raise_signal(caught)

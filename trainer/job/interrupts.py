@@ -43,7 +43,8 @@ class Interrupts:
             self._deferring = False
 
     def _on_signal(self, *_: object) -> None:
-        if self.asked or not self._deferring:
+        # Noted either way, in case a library swallows the exception.
+        again, self.asked = self.asked, True
+        if again or not self._deferring:
             raise KeyboardInterrupt
-        self.asked = True
         log.warning("stopping after a checkpoint; interrupt again to stop at once")
