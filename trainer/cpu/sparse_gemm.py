@@ -154,7 +154,7 @@ def _density(x: Matrix) -> float:
         row = sample * len(x) // _SAMPLED_ROWS
         for column in range(x.shape[1]):
             count += x[row, column] != 0
-    return count / (_SAMPLED_ROWS * x.shape[1])
+    return float(count / (_SAMPLED_ROWS * x.shape[1]))
 
 
 @inline
