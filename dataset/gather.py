@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numpy.typing import NDArray
 
-from slotrain._native import I32, I64, inline, intrinsic, jit, prefetch
+from slotrain._native import I32, I64, copy_bytes, inline, intrinsic, jit, prefetch
 from slotrain.dataset.batch import Batch, check_values, join_columns, take_column
 from slotrain.dataset.slots import Layout
 
@@ -98,16 +97,6 @@ def locate(starts: I64, rows: I64) -> tuple[I64, I64]:
 
 
 @intrinsic
-def _copy(typing_context: Any, target: Any, source: Any, size_bytes: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        to, origin = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
-        cgutils.raw_memcpy(builder, to, origin, arguments[2], 1)
-        return context.get_dummy_value()
-
-    return types.void(types.int64, types.int64, types.int64), emit
-
-
-@intrinsic
 def _int32_at(typing_context: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(builder.inttoptr(arguments[0], ir.IntType(32).as_pointer()))
@@ -141,7 +130,7 @@ def _copy_rows(addresses: I64, part: I64, row: I64, row_bytes: int, out: int) ->
     for i in range(len(row)):
         ahead = min(i + _ROWS_AHEAD, len(row) - 1)
         _prefetch_run(addresses[part[ahead]] + row[ahead] * row_bytes, row_bytes)
-        _copy(out + i * row_bytes, addresses[part[i]] + row[i] * row_bytes, row_bytes)
+        copy_bytes(out + i * row_bytes, addresses[part[i]] + row[i] * row_bytes, row_bytes)
 
 
 @jit
@@ -175,4 +164,4 @@ def _copy_keys(sources: I64, offsets: I32, slots: int, out: int) -> None:
         ahead = min(i + _ROWS_AHEAD, len(sources) - 1)
         _prefetch_run(sources[ahead], 8 * (offsets[(ahead + 1) * slots] - offsets[ahead * slots]))
         first = offsets[i * slots]
-        _copy(out + 8 * first, sources[i], 8 * (offsets[(i + 1) * slots] - first))
+        copy_bytes(out + 8 * first, sources[i], 8 * (offsets[(i + 1) * slots] - first))
