@@ -1,16 +1,41 @@
 """Readies a batch for a step: finds its distinct keys, once, for the pull and the push alike."""
 
+from typing import Any
+
 import numpy as np
 
-from slotrain._native import F32, I32, I64, U64, jit
+from slotrain._native import F32, I32, I64, U64, inline, jit
 from slotrain.dataset.batch import Batch
+from slotrain.dataset.formats.scanning import borrowed
 from slotrain.dataset.slots import Layout
+from slotrain.pserver.kernels.memory import address_of, float32s, int64s, uint32s
 from slotrain.pserver.store import Keys
 from slotrain.trainer.cpu.program import aligned_zeros
 from slotrain.trainer.graph.graph import Graph
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
+_CELLS_PER_KEY = 8
 _NO_OFFSETS = np.zeros(0, np.int32)
+
+
+@inline
+def _place_key(key: np.uint64, cells: Any, shift: int, values: U64, start: int, end: int) -> int:
+    """Where the key is in `values[start:end]`, or else `end`, where it is then written.
+
+    A cell below `start` is left from an earlier table, and so is empty. New and known keys take
+    the same path, as no processor could guess which comes next.
+    """
+    listed = int64s(address_of(values))
+    listed[end] = np.int64(key)
+    folded = (key ^ (key >> np.uint64(32))) * np.uint64(_GOLDEN_RATIO)
+    cell = folded >> np.uint64(shift)
+    while True:
+        found = np.int64(cells[cell]) - 1
+        found += (end - found) & (found - start) >> 63
+        if listed[found] == np.int64(key):
+            cells[cell] = found + 1
+            return int(found)
+        cell = (cell + np.uint64(1)) & ~np.uint64(0) >> np.uint64(shift)
 
 
 @jit
@@ -29,16 +54,20 @@ def _index_keys(
     clicks: F32,
     starts: I64,
     row_starts: I64,
-) -> None:
+) -> tuple[int, int]:
     """List each table's keys in the order in which its slots first show them.
 
     A table is (its slots' range in `members`, its width, an earlier table with its keys or -1).
+    Returns the number of distinct keys, and the floats of their rows.
     """
-    rows = len(labels)
-    base = batch_offsets[0] if len(batch_offsets) else 0
+    rows, ragged = len(labels), len(batch_offsets) > 0
+    base = batch_offsets[0] if ragged else 0
     for i in range(rows * slots + 1):
-        offsets[i] = batch_offsets[i] - base if len(batch_offsets) else i
-    end = 0
+        offsets[i] = batch_offsets[i] - base if ragged else i
+    values, cell_at = borrowed(values), uint32s(address_of(cells))
+    bounds, place_of = uint32s(address_of(offsets)), uint32s(address_of(places))
+    show_of, click_of = float32s(address_of(shows)), float32s(address_of(clicks))
+    end = cleared = 0
     for table in range(len(tables)):
         start, twin = end, tables[table, 3]
         if twin >= 0:
@@ -47,34 +76,34 @@ def _index_keys(
                 end += 1
         else:
             own = members[tables[table, 0] : tables[table, 1]]
-            count = 0
+            count = 0 if ragged else rows * len(own)
             for slot in own:
-                for row in range(rows):
-                    count += offsets[row * slots + slot + 1] - offsets[row * slots + slot]
+                for row in range(rows if ragged else 0):
+                    count += bounds[row * slots + slot + 1] - bounds[row * slots + slot]
             bits = 1
-            while 1 << bits < 4 * count:
+            while 1 << bits < _CELLS_PER_KEY * count:
                 bits += 1
-            for cell in range(1 << bits):
-                cells[cell] = -1
+            cells[cleared : 1 << bits] = 0
+            cleared = max(cleared, 1 << bits)
+            shows[start : start + count] = clicks[start : start + count] = 0
             for slot in own:
                 for row in range(rows):
                     click = labels[row, 0] if labels.shape[1] else np.float32(0)
-                    for i in range(offsets[row * slots + slot], offsets[row * slots + slot + 1]):
-                        key = keys[base + i]
-                        folded = (key ^ (key >> np.uint64(32))) * np.uint64(_GOLDEN_RATIO)
-                        cell = int(np.int64(folded >> np.uint64(64 - bits)))
-                        while cells[cell] >= 0 and values[cells[cell]] != key:
-                            cell = (cell + 1) & ((1 << bits) - 1)
-                        found = cells[cell]
-                        if found < 0:
-                            cells[cell] = found = end
-                            values[end], shows[end], clicks[end] = key, 0, 0
-                            end += 1
-                        shows[found] += 1
-                        clicks[found] += click
-                        places[i] = found - start
+                    i = row * slots + slot
+                    i, stop = (
+                        (np.int64(bounds[i]), np.int64(bounds[i + 1])) if ragged else (i, i + 1)
+                    )
+                    while i < stop:
+                        key = keys[np.uint64(base + i)]
+                        found = _place_key(key, cell_at, 64 - bits, values, start, end)
+                        end += found == end
+                        show_of[found] += np.float32(1)
+                        click_of[found] += click
+                        place_of[i] = found - start
+                        i += 1
         starts[table + 1] = end
         row_starts[table + 1] = row_starts[table] + (end - start) * tables[table, 2]
+    return end, row_starts[-1]
 
 
 @jit
@@ -124,7 +153,7 @@ class Stage:
             self._reserve(max(count, 2 * len(self.places)))
         if cells >= len(self.offsets):
             self.offsets = np.zeros(2 * cells + 1, np.int32)
-        _index_keys(
+        distinct, floats = _index_keys(
             batch.keys,
             _NO_OFFSETS if batch.offsets is None else batch.offsets,
             batch.labels,
@@ -140,7 +169,6 @@ class Stage:
             self._starts,
             self.row_starts,
         )
-        distinct, floats = self._starts[-1], self.row_starts[-1]
         self.keys = Keys(self._values[:distinct], self._starts)
         self.shows, self.clicks = self._shows[:distinct], self._clicks[:distinct]
         self.rows, self.gradients = self._rows[:floats], self._gradients[:floats]
@@ -151,7 +179,7 @@ class Stage:
 
     def _reserve(self, keys: int) -> None:
         self.places = np.zeros(keys, np.int32)
-        self._cells = np.zeros(8 * keys + 2, np.int32)
+        self._cells = np.zeros(2 * _CELLS_PER_KEY * keys + 2, np.int32)
         self._values = np.zeros(keys * self._tables_per_key, np.uint64)
         self._shows, self._clicks = np.zeros((2, keys * self._tables_per_key), np.float32)
         self._rows = aligned_zeros(keys * self._floats_per_key)

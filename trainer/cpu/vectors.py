@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen, config
 
-from slotrain._native import emit_prefetch, inline, intrinsic
+from slotrain._native import emit_prefetch, intrinsic
 
 _FEATURES = (
     codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -151,30 +151,3 @@ def transpose_square(
         return context.get_dummy_value()
 
     return types.void(*[types.int64] * 6), emit
-
-
-@intrinsic
-def _add_lanes(typing_context: Any, target: Any, source: Any, count: Any, scale: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vectors = Vectors(builder)
-        target, source, count, scale = arguments
-        mask = vectors.first_lanes(count)
-        addend, total = vectors.load(source, mask), vectors.load(target, mask)
-        vectors.store(vectors.multiply_add(addend, vectors.splat(scale), total), target, mask)
-        return context.get_dummy_value()
-
-    return types.void(types.int64, types.int64, types.int64, types.float32), emit
-
-
-@inline
-def copy_floats(target: int, source: int, count: int) -> None:
-    for done in range(0, count, LANES):
-        left = count - done
-        copy_lanes(target + done * FLOAT_BYTES, left, source + done * FLOAT_BYTES, left)
-
-
-@inline
-def add_floats(target: int, source: int, count: int, scale: float) -> None:
-    """target[:count] += scale * source[:count]"""
-    for done in range(0, count, LANES):
-        _add_lanes(target + done * FLOAT_BYTES, source + done * FLOAT_BYTES, count - done, scale)

@@ -10,7 +10,9 @@ import numpy as np
 from slotrain._native import inline
 from slotrain.dataset.batch import VALUES_MAX
 from slotrain.dataset.slots import Slot
-from slotrain.trainer.cpu.vectors import FLOAT_BYTES, add_floats, address_of, copy_floats
+from slotrain.pserver.kernels.memory import uint32s
+from slotrain.trainer.cpu.floats import add_floats, clear_floats, copy_floats
+from slotrain.trainer.cpu.vectors import FLOAT_BYTES, address_of
 from slotrain.trainer.graph.graph import Backward, Op, Table
 from slotrain.trainer.graph.kernel import Floats, Ints, Longs, Matrix, kernel
 from slotrain.trainer.graph.plan import Plan, Value
@@ -20,6 +22,8 @@ _MAX_WIDTH = 4096
 #: A field tells how one vector of a row is made: of which slot and table, whether by the mean,
 #: from how many keys (0 for all, negative for the last ones), and from which of them (-1 for all).
 _SLOT, _TABLE, _MEAN, _LIMIT, _POSITION, _FIELD = range(6)
+#: Kernels take one field at a time, through as many rows as stay in the first-level cache.
+_TILE_ROWS = 16
 
 
 def _bags(
@@ -38,10 +42,10 @@ def _bags(
 
 
 @inline
-def _keys_of(offsets: Ints, row_start: int, fields: Ints, field: int) -> tuple[int, int]:
-    first = offsets[row_start + fields[field + _SLOT]]
-    count = offsets[row_start + fields[field + _SLOT] + 1] - first
-    limit, position = fields[field + _LIMIT], fields[field + _POSITION]
+def _keys_of(offset: int, limit: int, position: int) -> tuple[int, int]:
+    """The first key and the number of keys that a field takes of the slot at an offset's address."""
+    first = int(np.int64(uint32s(offset)[0]))
+    count = int(np.int64(uint32s(offset)[1])) - first
     if limit:
         kept = min(count, abs(limit))
         first, count = first + (count - kept if limit < 0 else 0), kept
@@ -62,20 +66,24 @@ def pool(
     out: Matrix, rows: Floats, starts: Longs, offsets: Ints, places: Ints, fields: Ints, slots: int
 ) -> None:
     width = out.shape[1] // (len(fields) // _FIELD)
-    target = address_of(out)
-    for row in range(len(out)):
-        for field in range(0, len(fields), _FIELD):
-            first, count = _keys_of(offsets, row * slots, fields, field)
-            table = address_of(rows) + starts[fields[field + _TABLE]] * FLOAT_BYTES
-            if count == 1:
-                copy_floats(target, table + places[first] * width * FLOAT_BYTES, width)
-            else:
-                for column in range(field // _FIELD * width, (field // _FIELD + 1) * width):
-                    out[row, column] = 0
-                factor = 1 / count if fields[field + _MEAN] else 1.0
-                for key in range(first, first + count):
-                    add_floats(target, table + places[key] * width * FLOAT_BYTES, width, factor)
-            target += width * FLOAT_BYTES
+    vector_bytes, place_of = width * FLOAT_BYTES, uint32s(address_of(places))
+    for top in range(0, len(out), _TILE_ROWS):
+        for number in range(len(fields) // _FIELD):
+            field = fields[number * _FIELD :]
+            table = address_of(rows) + starts[field[_TABLE]] * FLOAT_BYTES
+            mean, limit, position = field[_MEAN], field[_LIMIT], field[_POSITION]
+            vector = address_of(out) + top * out.strides[0] + number * vector_bytes
+            offset = address_of(offsets) + 4 * (top * slots + field[_SLOT])
+            for _ in range(min(_TILE_ROWS, len(out) - top)):
+                first, count = _keys_of(offset, limit, position)
+                if count == 1:
+                    copy_floats(vector, table + place_of[first] * vector_bytes, width)
+                else:
+                    clear_floats(vector, width)
+                    factor = np.float32(1 / count if mean else 1)
+                    for key in range(first, first + count):
+                        add_floats(vector, table + place_of[key] * vector_bytes, width, factor)
+                vector, offset = vector + out.strides[0], offset + 4 * slots
 
 
 def _unpool_twin(
@@ -91,15 +99,23 @@ def unpool(
 ) -> None:
     """Add the gradient of `pool`'s output to the gradients of the rows."""
     width = out.shape[1] // (len(fields) // _FIELD)
-    source = address_of(out)
-    for row in range(len(out)):
-        for field in range(0, len(fields), _FIELD):
-            first, count = _keys_of(offsets, row * slots, fields, field)
-            table = address_of(rows) + starts[fields[field + _TABLE]] * FLOAT_BYTES
-            factor = 1 / count if fields[field + _MEAN] else 1.0
-            for key in range(first, first + count):
-                add_floats(table + places[key] * width * FLOAT_BYTES, source, width, factor)
-            source += width * FLOAT_BYTES
+    vector_bytes, place_of = width * FLOAT_BYTES, uint32s(address_of(places))
+    for top in range(0, len(out), _TILE_ROWS):
+        for number in range(len(fields) // _FIELD):
+            field = fields[number * _FIELD :]
+            table = address_of(rows) + starts[field[_TABLE]] * FLOAT_BYTES
+            mean, limit, position = field[_MEAN], field[_LIMIT], field[_POSITION]
+            vector = address_of(out) + top * out.strides[0] + number * vector_bytes
+            offset = address_of(offsets) + 4 * (top * slots + field[_SLOT])
+            for _ in range(min(_TILE_ROWS, len(out) - top)):
+                first, count = _keys_of(offset, limit, position)
+                if count == 1:
+                    add_floats(table + place_of[first] * vector_bytes, vector, width, np.float32(1))
+                else:
+                    factor = np.float32(1 / count if mean else 1)
+                    for key in range(first, first + count):
+                        add_floats(table + place_of[key] * vector_bytes, vector, width, factor)
+                vector, offset = vector + out.strides[0], offset + 4 * slots
 
 
 def _mark_twin(out: Matrix, offsets: Ints, slot: int, slots: int) -> None:
