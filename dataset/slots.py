@@ -1,17 +1,26 @@
 """Slots: the named fields of a row, and where each one lies in a batch."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, field_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
 from pydantic.dataclasses import dataclass
 
 from slotrain.dataset.limits import BUCKETS_MAX, SLOTS_MAX
-from slotrain.errors import suggest
+from slotrain.errors import InputError, suggest
 
 _INTEGER_DTYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 _FLOAT_DTYPES = ("float", "float32", "float64")
@@ -24,7 +33,35 @@ _SETTINGS_OF = {
 
 TIME_TRANSFORMS = ("hour_of_day", "weekday")
 
+_Class = TypeVar("_Class", bound=type[Any])
 
+
+def _explaining(kind: _Class) -> _Class:
+    """Make the constructor raise `InputError`. pydantic does not call it for a job's slots."""
+    construct, names = kind.__init__, [field.name for field in dataclasses.fields(kind)]
+
+    @functools.wraps(construct)
+    def explained(self: Any, *values: Any, **settings: Any) -> None:
+        try:
+            construct(self, *values, **settings)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            cause = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            if not fault["loc"]:
+                raise InputError(cause) from None
+            setting = str(dict(enumerate(names)).get(fault["loc"][0], fault["loc"][0]))  # type: ignore[arg-type]
+            if fault["type"] == "unexpected_keyword_argument":
+                cause = f"there is no such setting; {suggest(setting, names)}"
+            elif fault["type"] != "missing":
+                cause += f", but is {fault['input']!r}"
+            name = values[0] if values else settings.get("name", "without a name")
+            raise InputError(f"slot {name}: {setting}: {cause}") from None
+
+    kind.__init__ = explained
+    return kind
+
+
+@_explaining
 @dataclass(frozen=True, config=ConfigDict(extra="forbid", coerce_numbers_to_str=True))
 class Slot:
     """One named field of a row."""
@@ -149,7 +186,7 @@ def expand(slot: Slot) -> list[Slot]:
     if isinstance(slot.column, str) and _RANGE.search(slot.column):
         columns = _expand_range(slot.column)
         if len(columns) != len(names):
-            raise ValueError(f"slot {slot.name}: the range in {slot.column} has another length")
+            raise InputError(f"slot {slot.name}: the range in {slot.column} has another length")
     return [
         dataclasses.replace(slot, name=name, column=column)
         for name, column in zip(names, columns, strict=True)
@@ -163,9 +200,9 @@ def _expand_range(pattern: str) -> list[str]:
     before, after = pattern[: found.start()], pattern[found.end() :]
     first, last = int(found[1]), int(found[2])
     if _RANGE.search(after):
-        raise ValueError(f"slot {pattern}: a name may hold only one range")
+        raise InputError(f"slot {pattern}: a name may hold only one range")
     if not 0 <= last - first < SLOTS_MAX:
-        raise ValueError(f"slot {pattern}: a range must rise, and give at most {SLOTS_MAX:,} slots")
+        raise InputError(f"slot {pattern}: a range must rise, and give at most {SLOTS_MAX:,} slots")
     digits = len(found[1]) if found[1].startswith("0") else 1
     return [f"{before}{number:0{digits}}{after}" for number in range(first, last + 1)]
 

@@ -22,6 +22,8 @@ _ABOUT_A_TOKEN = {
     Fault.INFINITE: "{} is infinite",
     Fault.NOT_A_COUNT: "{} is not a count of values",
     Fault.NOT_A_PAIR: "{} is not a slot and a value with a colon between them",
+    Fault.PRINTED_LIST: "{} is a list in brackets, which would become part of its values; write "
+    "the bare values with the `separator` between them, or keep lists in Parquet",
     Fault.EXTRA_TOKENS: "{} follows the last slot; if the files hold further slots, declare them "
     "with `kind: skip` or set `extra_slots: true`",
 }

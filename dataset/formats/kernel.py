@@ -12,6 +12,7 @@ from slotrain.dataset.formats.scanning import SPACE, borrowed, byte_at, find, tr
 from slotrain.dataset.formats.values import (
     Fault,
     category_key,
+    is_printed_list,
     means_missing,
     parse_integer,
     parse_long_digits,
@@ -172,6 +173,8 @@ def _read_slot(
         token += _ONE
         if encoding == Encoding.TEXT or encoding == Encoding.CSV_TEXT:
             after, token_end = _cell(text, after, token_end, encoding)
+            if separator >= 0 and is_printed_list(text, after, token_end, separator):
+                return count, Fault.PRINTED_LIST.value, after, token_end
         if after == token_end and is_lone:
             break
         while after <= token_end:

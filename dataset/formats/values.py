@@ -5,7 +5,14 @@ import enum
 import numpy as np
 
 from slotrain._native import U8, inline, jit
-from slotrain.dataset.formats.scanning import SPACE, byte_at, digit_groups_at, lowest_bit, word_at
+from slotrain.dataset.formats.scanning import (
+    SPACE,
+    byte_at,
+    digit_groups_at,
+    find,
+    lowest_bit,
+    word_at,
+)
 
 
 class Fault(enum.IntEnum):
@@ -26,10 +33,12 @@ class Fault(enum.IntEnum):
     EXTRA_TOKENS = enum.auto()
     NOT_A_PAIR = enum.auto()
     WRONG_CELL_COUNT = enum.auto()
+    PRINTED_LIST = enum.auto()
 
 
 _u = np.uint64
-_PLUS, _MINUS, _POINT, _ZERO, _COLON = b"+-.0:"
+_PLUS, _MINUS, _POINT, _ZERO, _COLON, _COMMA = b"+-.0:,"
+_SQUARE, _CURLY, _ROUND = b"[{("
 _POWERS = np.array([float(f"1e{exponent}") for exponent in range(309)])
 _TOP_HIGH, _TOP_LOW = map(_u, divmod(2**64 - 1, 10**8))
 _TOP_4, _TOP_16 = map(_u, divmod(2**64 - 1, 10**16))
@@ -175,6 +184,21 @@ def means_missing(text: U8, start: int, end: int) -> bool:
     if word == _SQL_NULL:
         return bool(byte_at(text, start) == 92)
     return bool((word == _NA) | (word == _N_A) | (word == _NULL))
+
+
+@jit
+def is_printed_list(text: U8, start: int, end: int, separator: int) -> bool:
+    """Whether a cell is like `[1, 2]`, `(1, 2)` or `{1,2}`, or NumPy's `[1 2]`."""
+    opener = byte_at(text, start)
+    closer = opener + (1 if opener == _ROUND else 2)
+    if end - start < 2 or byte_at(text, end - 1) != closer:
+        return False
+    # `[a],[b]` is two values, and `(none)` one.
+    if byte_at(text, start + 1) != opener and find(text, start, end, closer) < end - 1:
+        return False
+    if opener == _ROUND:
+        return bool(separator == _COMMA and find(text, start, end, _COMMA) < end)
+    return bool(opener in (_SQUARE, _CURLY) and separator in (_COMMA, SPACE))
 
 
 @inline

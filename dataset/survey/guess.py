@@ -27,6 +27,8 @@ _CRITEO_COUNT = re.compile(r"i\d+")
 _CODE_NAME = re.compile(r"(^|[\W_])(id|code|zip|key|hash)s?($|[\W_])|[a-z]id$|^c\d+$")
 _TIME_NAME = re.compile(r"time|date|(^|[\W_])(ts|at)($|[\W_])")
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d[-+:.\dZ]*)?")
+#: As pandas, NumPy and PostgreSQL write a list into a cell.
+_PRINTED_LIST = re.compile(r"""[\[{]([-\d'"].*)?[\]}]|\([-\d'"].*,.*\)""", re.DOTALL)
 _INTEGER = re.compile(r"[-+]?\d{1,20}", re.ASCII)
 _ROWS_TO_JUDGE_IDS = 20
 _FEW_VALUES = 12
@@ -196,6 +198,9 @@ def _features(column: Column, clicks: F64) -> list[Guess]:
     table = column.table
     if column.name in table.unusable or not column.known:
         return [Guess(column.slot("skip"), table.unusable.get(column.name, "always empty"))]
+    if all(map(_PRINTED_LIST.fullmatch, column.known)):
+        reason = "lists in brackets: to use them, write a|b|c, or keep them in Parquet"
+        return [Guess(column.slot("skip"), reason)]
     if column.plain_name in _LABEL_NAMES and column.is_binary:
         return [
             Guess(column.slot("skip"), "looks like another outcome, which would leak the label")

@@ -9,6 +9,7 @@ import pytest
 
 from slotrain.dataset.chunks import list_chunks, warm_up
 from slotrain.dataset.formats import FORMATS
+from slotrain.dataset.slots import Slot
 from slotrain.dataset.spec import DataSpec
 from slotrain.dataset.transforms import fit_transforms
 from slotrain.errors import InputError
@@ -187,3 +188,18 @@ def test_a_setting_that_would_do_nothing_is_refused(kind, settings, cause):
 def test_a_fitted_bucket_keeps_its_table(write):
     found = column(write, [1, 2], transform="bucketize", quantiles=2, table="ids", pool="mean")
     assert found.column("x") == [[0], [1]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "message"),
+    [
+        (("x", "spares"), {}, "slot x: kind: should be 'sparse', .*, but is 'spares'"),
+        (("x", "dense", 0), {}, "slot x: shape: should be greater than 0"),
+        (("x", "dense"), {"shap": 2}, "slot x: shap: .* did you mean shape"),
+        ((), {"name": "x"}, "slot x: kind: "),
+        (("x", "dense"), {"table": "ids"}, "^slot x: table is for sparse slots"),
+    ],
+)
+def test_a_wrong_slot_in_python_is_an_input_error(arguments, settings, message):
+    with pytest.raises(InputError, match=message):
+        Slot(*arguments, **settings)

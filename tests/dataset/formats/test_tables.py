@@ -233,3 +233,25 @@ def test_a_header_that_comes_again_is_no_row(write, mark, purpose):
 def test_a_row_that_is_spelled_like_a_header_of_numbers_stays(write):
     found = read(spec_of("0:label 1:sparse", format="csv"), write("0,1\n0,1\n"))
     assert found.rows == [{"0": [0], "1": [1]}]
+
+
+@pytest.mark.parametrize("kind", [{"kind": "sparse"}, {"kind": "dense", "shape": 2}])
+@pytest.mark.parametrize(
+    "cell", ["[1, 2]", "['a', 'b']", "[]", "[7]", "(1, 2)", "{1,2}", "[[1], [2]]", "[1 2]"]
+)
+def test_a_printed_list_is_a_bad_line(write, cell, kind):
+    separator = " " if cell == "[1 2]" else ","
+    spec = spec_of([{"name": "tags", "separator": separator, **kind}], format="csv", delimiter=";")
+    found = read(spec, write(f'tags\n"{cell}"\n'))
+    assert not found.rows
+    assert "is a list in brackets" in str(found.rejected[0][1])
+
+
+@pytest.mark.parametrize(
+    ("cell", "separator"),
+    [("[a],[b]", ","), ("(none)", ","), ("[REC]", "|"), ("(500) Days (2009)", " "), ("[", ",")],
+)
+def test_other_brackets_are_text(write, cell, separator):
+    slot = {"name": "tags", "kind": "sparse", "separator": separator}
+    found = read(spec_of([slot], format="csv", delimiter=";"), write(f"tags\n{cell}\n"))
+    assert found.column("tags") == [[category_key(part) for part in cell.split(separator)]]

@@ -225,3 +225,10 @@ def test_the_job_still_learns_on_a_second_day():
     first = run_job("job.yaml")["valid"]["logloss"]
     overrides = ["data.train=day1.csv", "train.init_from=runs/day0/model", "output=second"]
     assert run_job("job.yaml", overrides)["valid"]["logloss"] < 1.2 * first < 0.5
+
+
+def test_printed_lists_are_skipped_with_the_reason(tmp_path):
+    rows = (f'{n % 2},{n % 7},"{[n % 3, n % 5]}","{list("ab"[: n % 3])}"\n' for n in range(100))
+    (tmp_path / "rows.csv").write_text("label,site,seen,tags\n" + "".join(rows))
+    lines = slotrain("init", "rows.csv").stdout.splitlines()
+    assert sum("kind: skip" in line and "lists in brackets" in line for line in lines) == 2
