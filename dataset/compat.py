@@ -8,7 +8,15 @@ import numpy as np
 
 from slotrain.dataset.batch import Batch, concatenate
 from slotrain.dataset.datasets import QueueDataset, count_of, slots_of
-from slotrain.dataset.loaders import DatasetLoader, GeneratorLoader, Loader, Places, Source, batched
+from slotrain.dataset.loaders import (
+    DatasetLoader,
+    GeneratorLoader,
+    Loader,
+    Places,
+    Source,
+    batched,
+    places_of,
+)
 from slotrain.dataset.slots import Slot
 from slotrain.dataset.sources import codec_of, list_files
 from slotrain.errors import InputError
@@ -86,8 +94,12 @@ def batch(reader: Any, batch_size: int, drop_last: bool = False) -> Any:
     return reader
 
 
-def double_buffer(reader: PyReader, place: str | None = None, name: str | None = None) -> PyReader:
-    """Make the reader assemble its next step ahead, from its next pass on."""
+def double_buffer(
+    reader: PyReader, place: Places | None = None, name: str | None = None
+) -> PyReader:
+    """From its next pass on, the reader assembles a step ahead, and delivers it to `place`."""
+    if place is not None:
+        reader.places = places_of(place)
     reader.use_double_buffer = True
     return reader
 

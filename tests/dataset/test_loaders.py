@@ -321,3 +321,14 @@ def test_a_generator_may_refill_the_arrays_of_a_sample(packed):
     ((rows,),) = loader.set_sample_generator(refilled, 3)
     assert rows["x"].tolist() == [[0], [1], [2]]
     assert rows["k"].values.tolist() == [1, 2, 2]
+
+
+def test_double_buffer_delivers_to_its_place():
+    reader = py_reader(2, [[-1, 1]], ["float32"])
+    with pytest.raises(InputError, match="places must be"):
+        double_buffer(reader, place="tpu")
+    double_buffer(reader, place=["cpu", "cpu"])
+    for value in 1, 2:
+        reader.queue.push([[[value]]])
+    assert [rows["data_0"].item() for rows in reader.read()] == [1, 2]
+    reader.reset()
