@@ -16,6 +16,9 @@ from slotrain.errors import InputError
 _STDERR_BYTES_SHOWN = 2000
 # With pipefail, the status of `producer | head`, which is no failure.
 _READER_LEFT_EARLY = 128 + signal.SIGPIPE
+# Its input ends when this process does, however that dies. A command that writes would meet a
+# broken pipe then, but a silent one would run on.
+_WATCHER = 'read -r _; kill -s KILL -- "-$0"'
 
 
 class Readable(Protocol):
@@ -34,6 +37,13 @@ class _Pipe:
             stdout=subprocess.PIPE,
             stderr=stderr,
             # A group of its own, so that all its stages can be ended together.
+            start_new_session=True,
+        )
+        self._watcher = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHER, str(self._process.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
         assert isinstance(self._process.stdout, io.BufferedReader)
@@ -77,6 +87,8 @@ class _Pipe:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
+        self._watcher.kill()
+        self._watcher.communicate()
         self._output.close()
         self._feeder.join()
 
