@@ -45,6 +45,11 @@ class FeedOptions:
     threads: int | None = None
 
 
+class NoRowsError(InputError):
+    #: What became of the rows that were read.
+    ledger: Ledger
+
+
 class Feed:
     """The rows of some chunks as a stream of steps, epoch after epoch."""
 
@@ -94,7 +99,7 @@ class Feed:
         found = Ledger().plus(*(tally.ledger for tally in tallies))
         rows = self._expected_rows = found.trained - self._tail_rows
         if not rows:
-            raise self._no_rows()
+            raise self._no_rows(tallies)
         plan = MemoryPlan(
             self._team,
             Holdings(self._owners(), [tally.ledger.trained for tally in tallies]),
@@ -129,7 +134,7 @@ class Feed:
             options.max_bad_lines,
             set_aside,
             self._seed(),
-            str(self._no_rows()),
+            str(self._no_rows([])),
             options.threads or cores(),
         )
         return plan, dataclasses.replace(plan, spans=tail, set_aside=Ledger(), seed=None)
@@ -158,7 +163,7 @@ class Feed:
         found = self._findings()
         check_budget(tallies, 0, self.options.max_bad_lines)
         if not any(tally.ledger.trained for tally in tallies):
-            raise self._no_rows()
+            raise self._no_rows(tallies)
         self._warn_of_unfilled(found)
         return tallies
 
@@ -182,11 +187,13 @@ class Feed:
         more = f" and {len(paths) - 3:,} more" if len(paths) > 3 else ""
         return f"{', '.join(paths[:3]) or 'the data'}{more}"
 
-    def _no_rows(self) -> InputError:
+    def _no_rows(self, tallies: Sequence[Tally]) -> NoRowsError:
         causes = ["bad lines"] * (self.options.max_bad_lines > 0)
         causes += ["sampled-out negatives"] * (self.options.sample_negatives < 1)
         aside = f", apart from any {' or '.join(causes)}" if causes else ""
-        return InputError(f"there are no rows in {self._paths()}{aside}")
+        error = NoRowsError(f"there are no rows in {self._paths()}{aside}")
+        error.ledger = Ledger().plus(*(tally.ledger for tally in tallies))
+        return error
 
     def plan(self) -> MemoryPlan | QueuePlan:
         self.load()
@@ -214,8 +221,8 @@ class Feed:
                 )
                 return max(1, round(rows * (1 - self.options.hold_out) * total_bytes / read_bytes))
         if all(tally.last for tally in tallies):
-            raise self._no_rows()
-        return 1
+            raise self._no_rows(tallies)
+        return sum(tally.ledger.trained for tally in self._scan(self._spans, keep=False))
 
     def start(self) -> Position:
         return Position()

@@ -7,6 +7,8 @@ from typing import Any
 from slotrain.errors import InputError
 from slotrain.trainer.job.output import CURVES, TENSORBOARD, Output
 from slotrain.trainer.job.spec import Job
+from slotrain.trainer.job.state import RunState
+from slotrain.trainer.metrics.metrics import Metrics
 
 
 def check_tensorboard(job: Job) -> None:
@@ -25,11 +27,13 @@ class Curves:
         self._output, self._tensorboard = output, tensorboard
         self._board: Any = None
         self._lines: list[bytes] = []
+        #: The last training point: its place among the lines, and what it was made of.
+        self._last: tuple[int, Metrics] | None = None
 
     def restart(self, records: list[dict[str, Any]]) -> None:
         """Forget all but these, after a rollback."""
         self.close()
-        self._lines = []
+        self._lines, self._last = [], None
         if self._tensorboard:
             from tensorboardX import SummaryWriter
 
@@ -37,6 +41,18 @@ class Curves:
                 self._output.folder.remove(f"{TENSORBOARD}/{name}")
             self._board = SummaryWriter(os.fspath(self._output.folder.follow(TENSORBOARD)))
         self.add(*records)
+
+    def widened(self, metrics: Metrics, state: RunState) -> Metrics:
+        """What the next training point shows. A few leftover rows would make a spike, so they
+        take the place of their epoch's last point, together with its rows."""
+        if self._last:
+            place, last = self._last
+            epoch = state.position.epoch + bool(state.position.row)
+            if metrics.rows < last.rows / 4 and state.curves[place]["epoch"] == epoch:
+                del self._lines[place], state.curves[place]
+                metrics = last.merge(metrics)
+        self._last = len(self._lines), metrics
+        return metrics
 
     def add(self, *records: dict[str, Any]) -> None:
         for record in records:

@@ -10,6 +10,8 @@ import time
 from typing import Any
 
 from slotrain.dataset.chunks import list_chunks
+from slotrain.dataset.feed import NoRowsError
+from slotrain.dataset.position import Ledger
 from slotrain.dataset.sources import list_files
 from slotrain.errors import InputError, SlotrainError
 from slotrain.pserver.snapshots.folder import Folder
@@ -74,10 +76,17 @@ class Following(Training):
         if state.partition and (changes := file_changes(state.partition["files"], files)):
             raise InputError(f"the partition {name} changed while it was in training: {changes[0]}")
         self._tell("loading")
-        self.effort.load_seconds += self._feeds.switch(list_chunks(setup.spec, paths))
+        try:
+            self.effort.load_seconds += self._feeds.switch(list_chunks(setup.spec, paths))
+            self._feeds.train.expected_rows()  # A queue has read nothing until now.
+        except NoRowsError as nothing:
+            if state.partition:
+                raise
+            self._pass_over(name, nothing.ledger)
+            return
         if not state.partition:
             before = None
-            if setup.origin or any(not record["rewound"] for record in state.partitions):
+            if setup.origin or state.position.ledger.trained:
                 weight = 1 / (data.sample_negatives * data.negative_rate)
                 measuring = dataclasses.replace(setup.measuring, negative_weight=weight)
                 before = self._model.measure(self._feeds.train, measuring).report()
@@ -93,6 +102,19 @@ class Following(Training):
         self._train_epochs(state.partition["epoch_stop"])
         if state.position.epoch == state.partition["epoch_stop"]:
             self._judge(state.partition)
+
+    def _pass_over(self, name: str, set_aside: Ledger) -> None:
+        """The next checkpoint records it. A restart before that reads the partition again."""
+        state = self.state
+        reason = f"{set_aside.rejected:,} rejected and {set_aside.sampled_out:,} sampled out"
+        reason = f"it has no rows to train on, with {reason}"
+        log.warning("the partition %s is passed over: %s", name, reason)
+        self._feeds.record_rejected(self._output)
+        state.position = state.position._replace(ledger=state.position.ledger.plus(set_aside))
+        record: Record = {"name": name, "rows": 0, "before": None, "after": None}
+        state.partitions.append(
+            record | {"held_back": [reason], "rewound": False, "published": None}
+        )
 
     def _judge(self, partition: Record) -> None:
         state, gate = self.state, self._follow.gate

@@ -27,11 +27,13 @@ REPORT = "report.html"
 MODEL, CHECKPOINTS, PUBLISHED, TENSORBOARD = "model", "checkpoints", "published", "tensorboard"
 #: Where an earlier run's files wait until the run that replaces them has finished.
 REPLACED = "replaced-run"
+#: Inside `model/`: where a model is written that is to replace the one there.
+_NEXT = "next.partial"
 
 _FILES = (SUMMARY, STATUS, JOB, CURVES, REJECTED, REPORT)
 #: In these folders, the entries that a run writes. Any others are the user's.
 _OWN_ENTRIES = {
-    MODEL: "|".join(map(re.escape, saved.ENTRIES)),
+    MODEL: "|".join(map(re.escape, (*saved.ENTRIES, _NEXT))),
     CHECKPOINTS: r"step-\d+",
     PUBLISHED: r"(full|delta)-\d+",
     TENSORBOARD: r"events\.out\.tfevents\..*",
@@ -179,6 +181,22 @@ class Output:
     def _clear(self) -> None:
         for path in self._written("."):
             self.folder.remove(path)
+
+    @contextlib.contextmanager
+    def new_model(self) -> Iterator[Folder]:
+        """The folder to save the run's model in. An earlier one stays whole until that is done."""
+        model = self.folder.follow(MODEL)
+        model.remove(_NEXT)
+        if not model.has(saved.MANIFEST):
+            yield model
+            return
+        yield model.follow(_NEXT)
+        # The manifest goes first and comes last, so that no reader meets a mix.
+        for name in saved.ENTRIES:
+            model.remove(name)
+        for name in reversed(saved.ENTRIES):
+            model.move(f"{_NEXT}/{name}", name)
+        model.remove(_NEXT)
 
     def finish(self, summary: dict[str, Any]) -> None:
         self.write_json(SUMMARY, summary)

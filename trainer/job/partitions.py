@@ -5,8 +5,10 @@ import logging
 import os
 import posixpath
 import time
+from collections.abc import Callable
 
-from slotrain.dataset.chunks import Chunk, list_chunks, read_chunk
+from slotrain.dataset.chunks import list_chunks, read_chunk
+from slotrain.dataset.parsed import Parsed
 from slotrain.dataset.sources import list_files
 from slotrain.dataset.spec import DataSpec
 from slotrain.dataset.transforms import unfitted_as_numbers
@@ -41,16 +43,28 @@ class Partitions:
         if all(map(_is_hidden, folder.files())):
             return []
         paths = [file.path for file in list_files(os.fspath(folder)) if file.size_bytes]
-        return paths if any(map(self._has_data, list_chunks(self._spec, paths))) else []
+        return paths if self._holds(paths, lambda part: part.batch.rows or part.rejected) else []
 
-    def _has_data(self, chunk: Chunk) -> bool:
-        with contextlib.closing(read_chunk(self._spec, chunk, "raw")) as parts:
-            return any(part.batch.rows or part.rejected for part in parts)
+    def _holds(self, paths: list[str], wanted: Callable[[Parsed], object]) -> bool:
+        for chunk in list_chunks(self._spec, paths):
+            with contextlib.closing(read_chunk(self._spec, chunk, "train")) as parts:
+                if any(map(wanted, parts)):
+                    return True
+        return False
+
+    def _leading_files(self) -> list[str]:
+        """Those of the partitions up to the first with a good row, since fitting needs one."""
+        paths = []
+        for own in filter(None, map(self.files, self.finished())):
+            paths += own
+            if self._holds(own, lambda part: part.batch.rows):
+                break
+        return paths
 
     def first_files(self, poll_s: float, idle_s: float) -> list[str]:
         """Wait for a partition that has any."""
         deadline, told = time.monotonic() + idle_s, False
-        while not (files := next(filter(None, map(self.files, self.finished())), None)):
+        while not (files := self._leading_files()):
             if time.monotonic() >= deadline:
                 raise InputError(f"data.train: no folder in {self._folder} has data and a {_MARK}")
             if not told:

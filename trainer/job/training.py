@@ -22,7 +22,7 @@ from slotrain.trainer.job.curves import Curves
 from slotrain.trainer.job.feeds import Feeds
 from slotrain.trainer.job.interrupts import Interrupted, Interrupts
 from slotrain.trainer.job.live_model import LiveModel
-from slotrain.trainer.job.output import MODEL, Output
+from slotrain.trainer.job.output import Output
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.job.spec import Job
 from slotrain.trainer.job.state import Effort, RunState
@@ -215,8 +215,9 @@ class Training:
     def _plot(self) -> None:
         if any(metrics.rows for metrics in self._unplotted):
             keys = sum(table.keys for table in self._crew.parameters.stats().values())
-            report = functools.reduce(Metrics.merge, self._unplotted).report()
-            self._record("train", report | {"keys": keys})
+            metrics = functools.reduce(Metrics.merge, self._unplotted)
+            metrics = self._curves.widened(metrics, self.state)
+            self._record("train", metrics.report() | {"keys": keys})
         self._unplotted, self._plotted_step = [], self.state.position.step
 
     def _record(self, split: str, report: Report) -> None:
@@ -273,7 +274,8 @@ class Training:
             self._return_to_best(state.best_step)
         self._feeds.record_rejected(self._output)
         step = state.position.step if state.best_step is None else state.best_step
-        self._model.save(self._output.folder.follow(MODEL), step, self._model.dense_state())
+        with self._output.new_model() as folder:
+            self._model.save(folder, step, self._model.dense_state())
         self._tell("saving")
 
     def _return_to_best(self, step: int) -> None:

@@ -4,7 +4,8 @@ import shutil
 import numpy as np
 import pytest
 
-from slotrain import InputError, run_job
+from slotrain import InputError, Predictor, run_job
+from slotrain.pserver.snapshots.folder import Folder
 from slotrain.trainer.job.loading import load_job
 from slotrain.trainer.job.run import run
 from slotrain.trainer.saved import SavedModel
@@ -157,3 +158,45 @@ def test_a_partition_that_max_steps_cut_short_is_not_trained_again(job, arrive):
     assert (
         run_job(job, ["train.max_steps=9"])["rows"] == run_job(job, ["train.max_steps=9"])["rows"]
     )
+
+
+@pytest.mark.parametrize("dataset", ["in_memory", "queue"])
+def test_a_partition_with_nothing_to_train_on_is_counted_and_passed_over(
+    job, arrive, tmp_path, dataset
+):
+    (arrive(1) / "part-0").write_text("1 7 1 1 1 1 1 1\n" * 3)
+    arrive(2)
+    (arrive(3) / "part-0").write_text("1 0 1 1 1 1 1 1\n" * 70_000)
+    job["data"] |= {"dataset": dataset, "max_bad_lines": 5, "sample_negatives": 1e-9}
+    job["follow"]["gate"] = None
+    summary = run_job(job)
+    assert fates(summary) == [("day=1", None), ("day=2", "full-000000"), ("day=3", None)]
+    assert summary["partitions"][1]["before"] is None
+    assert (summary["rows"]["rejected"], summary["rows"]["read"]) == (3, ROWS + 70_003)
+    assert len((tmp_path / "run/rejected.jsonl").read_text().splitlines()) == 3
+    arrive(4)
+    summary = run_job(job)
+    assert fates(summary)[2:] == [("day=3", None), ("day=4", "delta-000001")]
+    assert summary["rows"]["read"] == 2 * ROWS + 70_003
+
+
+def test_a_rerun_that_fails_as_it_saves_leaves_the_earlier_model(
+    job, arrive, tmp_path, monkeypatch
+):
+    arrive(1)
+    run_job(job)
+    earlier, write = SavedModel(tmp_path / "run"), Folder.write
+
+    def fail_at_the_models_manifest(folder, name, content):
+        if name == "model.json" and "/run/model" in str(folder):
+            raise CrashError
+        write(folder, name, content)
+
+    arrive(2)
+    with monkeypatch.context() as patch, pytest.raises(CrashError):
+        patch.setattr(Folder, "write", fail_at_the_models_manifest)
+        run_job(job, ["follow.full_every=1"])
+    assert SavedModel(tmp_path / "run").checksum == earlier.checksum
+    assert len(Predictor(tmp_path / "run").predict({"x": 1, "site": 1, "day": 1})) == 1
+    run_job(job)
+    assert contents(tmp_path / "run/published/full-000001") == contents(tmp_path / "run/model")
