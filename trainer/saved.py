@@ -1,12 +1,12 @@
 """A saved model's folder. A checkpoint is one too, with the state of its run added."""
 
 import hashlib
-import json
 import os
 from dataclasses import dataclass, field
 from typing import Any
 
 import safetensors.numpy
+from pydantic import ValidationError
 
 from slotrain._native import F32
 from slotrain.dataset.spec import DataSpec
@@ -14,6 +14,7 @@ from slotrain.errors import InputError
 from slotrain.pserver.parameters import Parameters
 from slotrain.pserver.snapshots.folder import Folder, UnreadableError
 from slotrain.pserver.snapshots.manifest import Manifest
+from slotrain.pserver.snapshots.versions import Format, checksum
 from slotrain.trainer import nn  # noqa: F401  (it registers every op that a graph may name)
 from slotrain.trainer.graph.graph import Graph
 from slotrain.trainer.network import DenseState
@@ -24,7 +25,7 @@ MANIFEST, DENSE, OPTIMIZER, TABLES = ENTRIES = (
     "optimizer.safetensors",
     "tables",
 )
-FORMAT, VERSION = "slotrain-model", 1
+FORMAT = Format("slotrain-model", 1, "the manifest of a slotrain model")
 
 
 @dataclass(frozen=True)
@@ -71,12 +72,7 @@ def save_model(
         "checksums": checksums,
         "run": run,
     }
-    head = {"format": FORMAT, "version": VERSION, "checksum": checksum(content)}
-    folder.write(MANIFEST, json.dumps(head | content).encode() + b"\n")
-
-
-def checksum(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    FORMAT.write(folder, MANIFEST, content)
 
 
 class SavedModel:
@@ -86,13 +82,12 @@ class SavedModel:
         if not folder.has(MANIFEST) and folder.has(f"model/{MANIFEST}"):
             folder = folder.follow("model")
         self.folder, self.tables = folder, folder.follow(TABLES)
-        content = _read_manifest(folder)
+        if not folder.has(MANIFEST):
+            cause = f"it has no {MANIFEST}" if folder.files() else "there is no such folder"
+            raise InputError(f"{folder} is not a saved model: {cause}")
+        content = FORMAT.read(folder, MANIFEST)
         self.checksum = checksum(content)
-        self.description = Description(
-            DataSpec.model_validate(content["data"]),
-            Graph.from_json(content["graph"]),
-            *(content[name] for name in ("model", "logit_shifts", "group_by", "lineage")),
-        )
+        self.description = _description(content, f"{folder}/{MANIFEST}")
         #: Over all runs in its lineage.
         self.steps: int = content["steps"]
         #: In a checkpoint, what its run needs to go on.
@@ -114,22 +109,17 @@ class SavedModel:
         return safetensors.numpy.load(payload)
 
 
-def _read_manifest(folder: Folder) -> dict[str, Any]:
-    place = f"{folder}/{MANIFEST}"
-    if not folder.has(MANIFEST):
-        cause = f"it has no {MANIFEST}" if folder.files() else "there is no such folder"
-        raise InputError(f"{folder} is not a saved model: {cause}")
+def _description(content: dict[str, Any], place: str) -> Description:
+    """The checksum holds, so whatever is unknown here came from a later release."""
     try:
-        content = json.loads(folder.read(MANIFEST).tobytes())
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InputError(f"{place} is damaged or cut off: {error}") from None
-    if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
-        raise InputError(f"{place} is not the manifest of a slotrain model")
-    if (version := content.pop("version", None)) != VERSION:
-        raise UnreadableError(
-            f"{place} has format version {version}, and this slotrain reads up to {VERSION};"
-            " upgrade slotrain"
+        return Description(
+            DataSpec.model_validate(content["data"]),
+            Graph.from_json(content["graph"]),
+            *(content[name] for name in ("model", "logit_shifts", "group_by", "lineage")),
         )
-    if content.pop("checksum", None) != checksum(content):
-        raise InputError(f"{place} is damaged: its checksum does not match")
-    return content
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = f"{'.'.join(map(str, ['data', *first['loc']]))}: {first['msg']}"
+    except (InputError, TypeError) as error:
+        cause = str(error)
+    raise UnreadableError(f"{place} needs a newer slotrain: {cause}")

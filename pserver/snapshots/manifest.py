@@ -1,7 +1,5 @@
 """The file that lists a snapshot's tables and shards, and vouches for them."""
 
-import hashlib
-import json
 from typing import Annotated, Any, Self
 
 import pydantic
@@ -9,9 +7,10 @@ from pydantic import Field
 
 from slotrain.errors import InputError
 from slotrain.pserver.snapshots.folder import Folder
+from slotrain.pserver.snapshots.versions import Format, checksum
 
 MANIFEST = "manifest.json"
-FORMAT, VERSION = "slotrain-tables", 1
+FORMAT = Format("slotrain-tables", 1, "the manifest of a snapshot of tables")
 
 Count = Annotated[int, Field(ge=0, lt=2**62)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -77,34 +76,21 @@ class Manifest(_Entry):
 
     @property
     def checksum(self) -> str:
-        return _checksum(self.model_dump())
+        return checksum(self._body)
+
+    @property
+    def _body(self) -> dict[str, Any]:
+        """Models and deltas name a manifest by its checksum, which a new field must not change."""
+        return self.model_dump(exclude_unset=True)
 
     def write(self, folder: Folder) -> None:
-        head = {"format": FORMAT, "version": VERSION, "checksum": self.checksum}
-        folder.write(MANIFEST, json.dumps(head | self.model_dump(), indent=1).encode() + b"\n")
+        FORMAT.write(folder, MANIFEST, self._body, indent=1)
 
     @classmethod
     def read(cls, folder: Folder) -> Self:
-        place, text = f"{folder}/{MANIFEST}", folder.read(MANIFEST).tobytes()
         try:
-            content = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{place} is damaged or cut off: {error}") from None
-        if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
-            raise InputError(f"{place} is not the manifest of a snapshot of tables")
-        if (version := content.pop("version", None)) != VERSION:
-            raise InputError(
-                f"{place} has format version {version}, and this slotrain reads version {VERSION}"
-            )
-        if content.pop("checksum", None) != _checksum(content):
-            raise InputError(f"{place} is damaged: its checksum does not match")
-        try:
-            return cls.model_validate(content)
+            return cls.model_validate(FORMAT.read(folder, MANIFEST))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             field = ".".join(map(str, first["loc"]))
-            raise InputError(f"{place} is damaged: {field}: {first['msg']}") from None
-
-
-def _checksum(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+            raise InputError(f"{folder}/{MANIFEST} is damaged: {field}: {first['msg']}") from None

@@ -93,14 +93,20 @@ class Graph:
     def to_json(self) -> dict[str, Any]:
         content = dataclasses.asdict(self)
         for saved, node in zip(content["nodes"], self.nodes, strict=True):
-            saved["settings"], saved["op"] = saved["op"], type(node.op).__name__
+            # Defaults are left out, so that an op can gain a field and old runs still resume.
+            saved["settings"] = {
+                own.name: saved["op"][own.name]
+                for own in dataclasses.fields(node.op)
+                if saved["op"][own.name] != own.default
+            }
+            saved["op"] = type(node.op).__name__
         return content
 
     @staticmethod
     def from_json(content: dict[str, Any]) -> "Graph":
         def node(op: str, settings: dict[str, Any], **rest: Any) -> Node:
             if op not in Op.registry:
-                raise InputError(f"the model uses the op {op}, which needs a newer slotrain")
+                raise InputError(f"there is no op {op}")
             return Node(Op.registry[op](**_frozen(settings)), **_frozen(rest))
 
         return Graph(

@@ -6,7 +6,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pydantic import ValidationError
+
 from slotrain.dataset.sources import list_files
+from slotrain.errors import InputError
 from slotrain.pserver.snapshots.folder import Folder
 from slotrain.trainer.job.spec import Job
 
@@ -36,6 +39,31 @@ def without_secrets(content: Any) -> Any:
 
 
 def identity_of(job: Job, graph_checksum: str, origin_checksum: str | None) -> dict[str, Any]:
+    valid = job.data.valid
+    paths = {
+        "data.train": job.data.train,
+        "data.valid": None if isinstance(valid, float) else valid,
+    }
+    followed = Folder(os.path.expanduser(str(paths.pop("data.train")))) if job.follow else None
+    identity = {
+        "job": job.to_json(),
+        "followed": followed and str(followed),
+        "files": {key: list_files(given) if given else [] for key, given in paths.items()},
+        "graph": graph_checksum,
+        "init_from": origin_checksum,
+    }
+    return dict(without_secrets(identity))
+
+
+def _settings(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """Read as a job again, so that a key which its release lacked has its default."""
+    try:
+        job = Job.model_validate(identity["job"])
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InputError(
+            f"the run in output has a {key} that this slotrain does not know; upgrade slotrain"
+        ) from None
     settings = {
         key: value
         for key, value in _flat(job.to_json(), "")
@@ -43,21 +71,7 @@ def identity_of(job: Job, graph_checksum: str, origin_checksum: str | None) -> d
     }
     valid = job.data.valid
     settings["data.valid"] = valid if isinstance(valid, float | None) else "files"
-    paths = {
-        "data.train": job.data.train,
-        "data.valid": None if isinstance(valid, float) else valid,
-    }
-    if job.follow:
-        settings["the followed folder"] = str(
-            Folder(os.path.expanduser(str(paths.pop("data.train"))))
-        )
-    identity = {
-        "settings": settings,
-        "files": {key: list_files(given) if given else [] for key, given in paths.items()},
-        "graph": graph_checksum,
-        "init_from": origin_checksum,
-    }
-    return dict(without_secrets(identity))
+    return settings | {"the followed folder": identity["followed"]}
 
 
 def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
@@ -73,7 +87,10 @@ def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     found = []
-    old, new = before["settings"], now["settings"]
+    old, new = _settings(before), _settings(now)
+    if before["graph"] == now["graph"]:
+        # The model's function has gained an argument, which leaves the network as it was.
+        new = {key: new[key] for key in new if key in old or not key.startswith("model.")}
     for key in {**old, **new}:
         if old.get(key) != new.get(key) and not _is_worked_out(key, old, new):
             found.append(f"{key} was {_shown(old.get(key))} and is now {_shown(new.get(key))}")

@@ -13,13 +13,16 @@ from typing import Any
 
 from slotrain.errors import InputError, SlotrainError
 from slotrain.pserver.snapshots.folder import Folder
+from slotrain.pserver.snapshots.versions import Format
 from slotrain.trainer import saved
 
 log = logging.getLogger(__name__)
 
 #: It marks the folder as a run's, and holds what decides the run's model.
 IDENTITY = "run.json"
-_MARK = b'{\n  "settings": {'
+#: Its version is that of the whole folder, apart from the models in it.
+FORMAT = Format("slotrain-run", 1, "the record of a slotrain run")
+_MARK = f'{{\n  "format": "{FORMAT.name}"'.encode()
 #: Written last: with it, the run is finished.
 SUMMARY = "summary.json"
 STATUS, JOB, CURVES, REJECTED = "status.json", "job.yaml", "metrics.jsonl", "rejected.jsonl"
@@ -54,6 +57,9 @@ class Output:
             return json.loads(self.folder.read(name).tobytes())
         except (json.JSONDecodeError, UnicodeDecodeError) as error:
             raise InputError(f"{self.folder}/{name} is damaged: {error}; use --fresh") from None
+
+    def identity(self) -> dict[str, Any]:
+        return FORMAT.body(self.read_json(IDENTITY), f"{self.folder}/{IDENTITY}")
 
     def status(self) -> dict[str, Any] | None:
         """At a URL, a file that is replaced as we read it comes torn. That gives no fields."""
@@ -136,7 +142,7 @@ class Output:
         return SlotrainError(f"another run{who} is writing into {self.folder}")
 
     def _is_marked(self, under: str) -> bool:
-        """Other programs write a `run.json` too. Ours starts with its settings, even if cut off."""
+        """Other programs write a `run.json` too. Ours starts with its format, even if cut off."""
         folder = self.folder.follow(under)
         return folder.has(IDENTITY) and folder.read(IDENTITY).tobytes().startswith(_MARK)
 
@@ -166,7 +172,7 @@ class Output:
         self._clear()
         try:
             self.folder.create()
-            self.write_json(IDENTITY, identity)
+            self.write_json(IDENTITY, FORMAT.head | identity)
             yield
         except BaseException:
             if self.folder.has(REPLACED) and self.holds_work():

@@ -20,7 +20,7 @@ from slotrain.trainer.job.following import Following
 from slotrain.trainer.job.identity import differences, without_secrets
 from slotrain.trainer.job.interrupts import Interrupts
 from slotrain.trainer.job.loading import load_job
-from slotrain.trainer.job.output import IDENTITY, JOB, MODEL, SUMMARY, Output
+from slotrain.trainer.job.output import JOB, MODEL, SUMMARY, Output
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.job.spec import Job
 from slotrain.trainer.job.state import Effort, RunState
@@ -133,7 +133,7 @@ def _followed_data(output: Output) -> DataSpec | None:
 
 
 def _refuse_another_job(output: Output, identity: dict[str, Any]) -> None:
-    if changes := differences(output.read_json(IDENTITY), identity):
+    if changes := differences(output.identity(), identity):
         raise InputError(
             f"{output.folder} holds a run of another job:\n"
             + "".join(f"  {change}\n" for change in changes)

@@ -13,6 +13,7 @@ from slotrain.dataset.transforms import fit_transforms
 from slotrain.errors import InputError, suggest
 from slotrain.pserver.config import StoreConfig, TableConfig, TableSettings
 from slotrain.pserver.cuda.device import count_gpus
+from slotrain.pserver.snapshots.versions import checksum
 from slotrain.trainer.graph.graph import Table
 from slotrain.trainer.graph.plan import parameter_offsets
 from slotrain.trainer.graph.trace import trace
@@ -22,7 +23,7 @@ from slotrain.trainer.job.origin import Origin, with_fitted_transforms
 from slotrain.trainer.job.partitions import Partitions
 from slotrain.trainer.job.spec import PROCESSES_MAX, Job
 from slotrain.trainer.metrics.metrics import Measuring
-from slotrain.trainer.saved import Description, checksum
+from slotrain.trainer.saved import Description
 from slotrain.trainer.worker import Merging, Recipe
 
 log = logging.getLogger(__name__)

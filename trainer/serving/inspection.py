@@ -62,6 +62,7 @@ def _newest_model(output: Output) -> SavedModel | None:
 
 
 def _run(output: Output) -> Facts:
+    output.identity()  # refuses the files of a later release
     status = output.read_json(STATUS) or {}
     return {
         "path": str(output.folder),
