@@ -50,8 +50,9 @@ def _first_value(name: str, parameter: Parameter, seed: int) -> F32:
 
 
 class Network:
-    def __init__(self, graph: Graph, layout: Layout, seed: int) -> None:
-        self.graph, self.layout = graph, layout
+    def __init__(self, graph: Graph, layout: Layout, seed: int, bf16: bool = False) -> None:
+        """`bf16` is for training alone, so that a job validates the model that it saves."""
+        self.graph, self.layout, self._bf16 = graph, layout, bf16
         self.weights = aligned_zeros(parameter_offsets(graph, trained=True)[1])
         self.gradients = aligned_zeros(len(self.weights))
         self.statistics = aligned_zeros(parameter_offsets(graph, trained=False)[1])
@@ -83,7 +84,7 @@ class Network:
         return Stage(self.graph, self.layout)
 
     def compile(self, outputs: Iterable[int], training: bool) -> "Pass":
-        return Pass(self, Plan(self.graph, self.layout, outputs, training))
+        return Pass(self, Plan(self.graph, self.layout, outputs, training, training and self._bf16))
 
 
 class Pass:

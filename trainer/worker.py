@@ -47,7 +47,7 @@ class Recipe:
     first_step: int = 0
     #: By worker, the number of its GPU among those that its process sees. Others use the CPU.
     gpus: Mapping[int, int] = field(default_factory=dict)
-    #: Of the matrix products on a GPU.
+    #: Of the matrix products.
     precision: str = "fp32"
 
 
@@ -88,7 +88,7 @@ class Worker:
         self._warm_up(Batch.empty(layout))
 
     def _new_network(self, recipe: Recipe, layout: Layout) -> Network:
-        return Network(recipe.graph, layout, recipe.seed)
+        return Network(recipe.graph, layout, recipe.seed, recipe.precision == "bf16")
 
     def train(self, steps: Iterable[Step], generation: int = 0) -> Position | None:
         """Train these steps, leave nothing in flight, and return the position after the last."""

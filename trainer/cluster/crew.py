@@ -25,7 +25,8 @@ from slotrain.trainer.cluster.member import Member, cause_of
 from slotrain.trainer.cluster.placement import actor_options
 from slotrain.trainer.cluster.readers import RayReaders, start_readers
 from slotrain.trainer.cluster.resources import check_fits, shortage, with_worker_gpus
-from slotrain.trainer.job.crew import Crew
+from slotrain.trainer.cpu.bf16_gemm import has_bf16
+from slotrain.trainer.job.crew import Crew, with_common_precision
 from slotrain.trainer.job.spec import Cluster
 from slotrain.trainer.job.status import Process
 from slotrain.trainer.station import Station
@@ -88,7 +89,10 @@ class RayCrew(Crew):
         # While they start, fill the cache that processes on this machine would all compile for.
         warm_up(config, remote=True)
         with EmbeddedParameters(config) as parameters:
-            Station(dataclasses.replace(recipe, gpus={}), 0, parameters.connect())
+            precision = recipe.precision if has_bf16() else "fp32"
+            Station(
+                dataclasses.replace(recipe, gpus={}, precision=precision), 0, parameters.connect()
+            )
         self._await_start()
         if len(self.readers.processes()) < cluster.readers:
             raise shortage("a reader", cluster, self.workers)
@@ -100,6 +104,8 @@ class RayCrew(Crew):
         addresses = self._call("serve", dict.fromkeys(self._servers, access))
         self.parameters = RemoteParameters(self._config, addresses, *access)
         self._connected = True
+        # Asked each time, since a replacement may land on another kind of machine.
+        self._recipe = with_common_precision(self._recipe, lambda: self.call_all("has_bf16"))
         setup = self._config, addresses, *access
         self.call("join", {index: (self._recipe, index, *setup) for index in range(self.workers)})
 

@@ -8,6 +8,7 @@ from slotrain.errors import SlotrainError
 from slotrain.pserver.client import RemoteParameters
 from slotrain.pserver.config import StoreConfig, Tls
 from slotrain.pserver.server import Server
+from slotrain.trainer.cpu.bf16_gemm import has_bf16
 from slotrain.trainer.job.status import Process, this_process
 from slotrain.trainer.station import Station
 from slotrain.trainer.worker import Recipe
@@ -72,4 +73,5 @@ class WorkerHost(_Host):
         return reached
 
     def _method(self, name: str) -> Any:
-        return self.join if name == "join" else getattr(self._station, name)
+        own = {"join": self.join, "has_bf16": has_bf16}
+        return own.get(name) or getattr(self._station, name)

@@ -57,17 +57,21 @@ def _unpack(context: Any, builder: Any, kind: Any, word: Any) -> Any:
     return array._getvalue()
 
 
-@intrinsic
-def _call_kernel(typing_context: Any, name: Any, record: Any) -> Any:
-    if not isinstance(name, types.StringLiteral):
-        return None
-    kernel = KERNELS[name.literal_value.partition(" ")[0]]
+def compile_kernel(kernel: Kernel) -> Any:
     inner = types.void(*parameter_types(kernel))
     # Sums may be reordered, but NaN and infinity must survive so that we can report them.
     flags = {"reassoc", "contract", "nsz", "arcp"}
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     compiled = numba.njit(inner, error_model="numpy", fastmath=flags, **options)(kernel.function)
-    result = compiled.overloads[inner.args]
+    return compiled.overloads[inner.args]
+
+
+@intrinsic
+def _call_kernel(typing_context: Any, name: Any, record: Any) -> Any:
+    if not isinstance(name, types.StringLiteral):
+        return None
+    result = compile_kernel(KERNELS[name.literal_value.partition(" ")[0]])
+    inner = result.signature
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         unpacked = [

@@ -26,17 +26,17 @@ from slotrain.trainer.cpu.vectors import (
 )
 from slotrain.trainer.graph.kernel import Floats, Matrix
 
-_TILE_ROWS = 6
+TILE_ROWS = 6
 _TILE_VECTORS = 4 if REGISTERS == 32 else 2
-_PANEL = _TILE_VECTORS * LANES
+PANEL = _TILE_VECTORS * LANES
 _BLOCK_DEPTH = 512
 _BLOCK_FLOATS = 128 * 1024
 #: Rows of a transposed left-hand matrix that are packed at once: whole tiles and cache lines.
-_STRIP_ROWS = 48
-SCRATCH_FLOATS = _BLOCK_FLOATS + _STRIP_ROWS * _BLOCK_DEPTH + LANES * _PANEL
+STRIP_ROWS = 48
+SCRATCH_FLOATS = _BLOCK_FLOATS + STRIP_ROWS * _BLOCK_DEPTH + LANES * PANEL
 
 
-def _tile(width: int) -> Callable[..., Any]:
+def _tile(width: int, multiply_add: Callable[..., Any]) -> Callable[..., Any]:
     """out = max(start + a @ panel, floor), for a tile that is `width` vectors wide.
 
     `a`, `start` and `out` are each an address and strides in floats. A short tile repeats its
@@ -55,7 +55,7 @@ def _tile(width: int) -> Callable[..., Any]:
         def row_starts(address: Any, stride: Any) -> list[Any]:
             clamped = (
                 builder.select(builder.icmp_signed("<", WORD(row), last), WORD(row), last)
-                for row in range(_TILE_ROWS)
+                for row in range(TILE_ROWS)
             )
             return [vectors.at(address, builder.mul(row, stride)) for row in clamped]
 
@@ -72,14 +72,14 @@ def _tile(width: int) -> Callable[..., Any]:
         ]
         a_rows = row_starts(a, a_stride)
         with cgutils.for_range(builder, depth) as loop:
-            line = vectors.at(panel, loop.index, _PANEL)
+            line = vectors.at(panel, loop.index, PANEL)
             right = [vectors.load(vectors.at(line, vector * LANES)) for vector in range(width)]
             along = builder.mul(loop.index, a_step)
             for row, a_row in enumerate(a_rows):
                 pointer = builder.inttoptr(vectors.at(a_row, along), ir.FloatType().as_pointer())
                 left = vectors.splat(builder.load(pointer))
                 for total, factor in zip(sums[row * width :], right, strict=False):
-                    builder.store(vectors.multiply_add(left, factor, builder.load(total)), total)
+                    builder.store(multiply_add(vectors, left, factor, builder.load(total)), total)
         for total, cell in zip(sums, cells(out, out_stride, columns), strict=True):
             vectors.store(vectors.at_least(builder.load(total), floor), *cell)
         return context.get_dummy_value()
@@ -93,23 +93,19 @@ def _tile(width: int) -> Callable[..., Any]:
     return intrinsic(typer)
 
 
-_whole_tile = _tile(_TILE_VECTORS)
-_half_tile = _tile(_TILE_VECTORS // 2)
-
-
 @inline
 def _pack_right(
     target: int, source: int, stride: int, depth: int, columns: int, transposed: int
 ) -> None:
-    """Panel p holds the columns from p * _PANEL on, as `depth` lines of _PANEL floats."""
-    padded = -(-columns // _PANEL) * _PANEL
+    """Panel p holds the columns from p * PANEL on, as `depth` lines of PANEL floats."""
+    padded = -(-columns // PANEL) * PANEL
     if transposed:
-        for first in range(0, padded, _PANEL):
+        for first in range(0, padded, PANEL):
             for line in range(0, depth, LANES):
-                for column in range(first, first + _PANEL, LANES):
+                for column in range(first, first + PANEL, LANES):
                     transpose_square(
-                        target + (first * depth + line * _PANEL + column - first) * FLOAT_BYTES,
-                        _PANEL,
+                        target + (first * depth + line * PANEL + column - first) * FLOAT_BYTES,
+                        PANEL,
                         source + (column * stride + line) * FLOAT_BYTES,
                         stride,
                         columns - column,
@@ -118,9 +114,9 @@ def _pack_right(
         return
     for line in range(depth):
         for column in range(0, padded, LANES):
-            within = column % _PANEL
+            within = column % PANEL
             copy_lanes(
-                target + ((column - within) * depth + line * _PANEL + within) * FLOAT_BYTES,
+                target + ((column - within) * depth + line * PANEL + within) * FLOAT_BYTES,
                 LANES,
                 source + (line * stride + column) * FLOAT_BYTES,
                 columns - column,
@@ -128,58 +124,76 @@ def _pack_right(
 
 
 @inline
-def _pack_strip(target: int, source: int, stride: int, depth: int, rows: int) -> None:
-    """Copy `rows` columns of a matrix, whose own stride would make its lines evict each other."""
-    for line in range(depth):
-        for row in range(0, _STRIP_ROWS, LANES):
-            place = source + (line * stride + row) * FLOAT_BYTES
-            prefetch(place + 16 * stride * FLOAT_BYTES)
-            copy_lanes(target + (line * _STRIP_ROWS + row) * FLOAT_BYTES, LANES, place, rows - row)
+def _left_rows(
+    strip: int, a: Matrix, i: int, k: int, depth: int, transposed: int
+) -> tuple[int, int, int]:
+    """Where a tile's rows are, from row i and depth k on, with the strides of rows and of depth."""
+    stride = a.shape[1]
+    if not transposed:
+        return address_of(a) + (i * stride + k) * FLOAT_BYTES, stride, 1
+    # Columns are copied, since the matrix's own stride would make its lines evict each other.
+    if i % STRIP_ROWS == 0:
+        for line in range(depth):
+            for row in range(0, STRIP_ROWS, LANES):
+                at = address_of(a) + ((k + line) * stride + i + row) * FLOAT_BYTES
+                prefetch(at + 16 * stride * FLOAT_BYTES)
+                to = strip + (line * STRIP_ROWS + row) * FLOAT_BYTES
+                copy_lanes(to, LANES, at, stride - i - row)
+    return strip + i % STRIP_ROWS * FLOAT_BYTES, 1, STRIP_ROWS
 
 
-@inline
-def gemm(
-    out: Matrix,
-    a: Matrix,
-    b: Matrix,
-    bias: Floats,
-    scratch: Floats,
-    a_transposed: int,
-    b_transposed: int,
-    relu: int,
-) -> None:
-    """out = a @ b + bias, where an empty bias is zero."""
-    rows, columns = out.shape
-    inner = a.shape[0] if a_transposed else a.shape[1]
-    panels = address_of(scratch)
-    strip = panels + (_BLOCK_FLOATS + LANES * _PANEL) * FLOAT_BYTES
-    for k in range(0, max(inner, 1), _BLOCK_DEPTH):
-        depth = min(_BLOCK_DEPTH, inner - k)
-        floor = np.float32(0.0 if relu and k + depth == inner else -np.inf)
-        block_columns = _BLOCK_FLOATS // max(depth, 1) // _PANEL * _PANEL
-        for block in range(0, columns, block_columns):
-            block_end = min(block + block_columns, columns)
-            corner = block * b.shape[1] + k if b_transposed else k * b.shape[1] + block
-            right = address_of(b) + corner * FLOAT_BYTES
-            _pack_right(panels, right, b.shape[1], depth, block_end - block, b_transposed)
-            for i in range(0, rows, _TILE_ROWS):
-                if a_transposed:
-                    if i % _STRIP_ROWS == 0:
-                        source = address_of(a) + (k * rows + i) * FLOAT_BYTES
-                        _pack_strip(strip, source, rows, depth, rows - i)
-                    left = (strip + i % _STRIP_ROWS * FLOAT_BYTES, 1, _STRIP_ROWS)
-                else:
-                    left = (address_of(a) + (i * inner + k) * FLOAT_BYTES, inner, 1)
-                for j in range(block, block_end, _PANEL):
-                    width = min(_PANEL, block_end - j)
-                    target = address_of(out) + (i * columns + j) * FLOAT_BYTES
-                    if k:
-                        start = (target, columns, width)
-                    else:
+def tiled_product(
+    per_word: int,
+    pack_right: Callable[..., None],
+    left_rows: Callable[..., tuple[int, int, int]],
+    multiply_add: Callable[..., Any],
+) -> Callable[..., None]:
+    """The product, for packing that puts `per_word` steps of the inner axis into each word."""
+    whole_tile = _tile(_TILE_VECTORS, multiply_add)
+    half_tile = _tile(_TILE_VECTORS // 2, multiply_add)
+
+    @inline
+    def product(
+        out: Matrix,
+        a: Matrix,
+        b: Matrix,
+        bias: Floats,
+        scratch: Floats,
+        a_transposed: int,
+        b_transposed: int,
+        relu: int,
+    ) -> None:
+        """out = a @ b + bias, where an empty bias is zero."""
+        rows, columns = out.shape
+        inner = a.shape[0] if a_transposed else a.shape[1]
+        panels = address_of(scratch)
+        strip = panels + (_BLOCK_FLOATS + LANES * PANEL) * FLOAT_BYTES
+        for k in range(0, max(inner, 1), _BLOCK_DEPTH * per_word):
+            depth = min(_BLOCK_DEPTH * per_word, inner - k)
+            lines = -(-depth // per_word)
+            floor = np.float32(0.0 if relu and k + depth == inner else -np.inf)
+            block_columns = _BLOCK_FLOATS // max(lines, 1) // PANEL * PANEL
+            for block in range(0, columns, block_columns):
+                block_end = min(block + block_columns, columns)
+                corner = block * b.shape[1] + k if b_transposed else k * b.shape[1] + block
+                right = address_of(b) + corner * FLOAT_BYTES
+                pack_right(panels, right, b.shape[1], depth, block_end - block, b_transposed)
+                for i in range(0, rows, TILE_ROWS):
+                    left = left_rows(strip, a, i, k, depth, a_transposed)
+                    for j in range(block, block_end, PANEL):
+                        width = min(PANEL, block_end - j)
+                        target = address_of(out) + (i * columns + j) * FLOAT_BYTES
                         start = (address_of(bias) + j * FLOAT_BYTES, 0, width if len(bias) else 0)
-                    panel = panels + (j - block) * depth * FLOAT_BYTES
-                    size = (rows - i, width, depth)
-                    if width > _PANEL // 2:
-                        _whole_tile(size, left, panel, start, (target, columns), floor)
-                    else:
-                        _half_tile(size, left, panel, start, (target, columns), floor)
+                        if k:
+                            start = (target, columns, width)
+                        panel = panels + (j - block) * lines * FLOAT_BYTES
+                        size = (rows - i, width, lines)
+                        if width > PANEL // 2:
+                            whole_tile(size, left, panel, start, (target, columns), floor)
+                        else:
+                            half_tile(size, left, panel, start, (target, columns), floor)
+
+    return product
+
+
+gemm = tiled_product(1, _pack_right, _left_rows, Vectors.multiply_add)

@@ -11,11 +11,11 @@ from numba.core import cgutils, codegen, config
 
 from slotrain._native import emit_prefetch, intrinsic
 
-_FEATURES = (
+FEATURES = (
     codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 ).split(",")
-LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
-REGISTERS = 32 if {"+avx512f", "+neon"} & set(_FEATURES) else 16
+LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx" in FEATURES else 4
+REGISTERS = 32 if {"+avx512f", "+neon"} & set(FEATURES) else 16
 FLOAT_BYTES = 4
 
 WORD = ir.IntType(64)
@@ -47,13 +47,29 @@ class Vectors:
         lanes = ir.VectorType(_INT, LANES)(list(range(skipped, skipped + LANES)))
         return self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(count, _INT)))
 
+    def line_mask(self, line: int, lines: Any, length: Any) -> Any:
+        """The first `length` lanes, or none for a line beyond the last."""
+        inside = self.builder.icmp_signed("<", WORD(line), lines)
+        return self.first_lanes(self.builder.select(inside, length, WORD(0)))
+
+    def transposed(self, square: list[Any]) -> list[Any]:
+        half = LANES // 2
+        zipped = [lane // 2 + lane % 2 * LANES for lane in range(LANES)]
+        for _ in range(LANES.bit_length() - 1):  # this many perfect shuffles are a transpose
+            square = [
+                self.shuffle(square[row], square[row + half], [lane + skip for lane in zipped])
+                for row in range(half)
+                for skip in (0, half)
+            ]
+        return square
+
     def load(self, address: Any, mask: Any = None) -> Any:
         """Lanes outside the mask are zero, and their memory is not touched."""
         pointer = self.builder.inttoptr(address, VECTOR.as_pointer())
         if mask is None:
             return self.builder.load(pointer, align=FLOAT_BYTES)
         name = f"llvm.masked.load.v{LANES}f32.p0"
-        return self._call(name, VECTOR, pointer, _INT(FLOAT_BYTES), mask, ZEROS)
+        return self.call(name, VECTOR, pointer, _INT(FLOAT_BYTES), mask, ZEROS)
 
     def store(self, value: Any, address: Any, mask: Any = None) -> None:
         pointer = self.builder.inttoptr(address, VECTOR.as_pointer())
@@ -61,10 +77,10 @@ class Vectors:
             self.builder.store(value, pointer, align=FLOAT_BYTES)
         else:
             name = f"llvm.masked.store.v{LANES}f32.p0"
-            self._call(name, ir.VoidType(), value, pointer, _INT(FLOAT_BYTES), mask)
+            self.call(name, ir.VoidType(), value, pointer, _INT(FLOAT_BYTES), mask)
 
     def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
-        return self._call(f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, c)
+        return self.call(f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, c)
 
     def at_least(self, value: Any, floor: Any) -> Any:
         """NaN is below nothing, and so survives."""
@@ -73,7 +89,7 @@ class Vectors:
     def prefetch(self, address: Any) -> None:
         emit_prefetch(self.builder, address)
 
-    def _call(self, name: str, result: Any, *arguments: Any) -> Any:
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
         return self.builder.call(function, arguments)
@@ -118,9 +134,7 @@ def transpose_square(
         vectors = Vectors(builder)
         target, target_stride, source, stride, rows, columns = arguments
 
-        def mask(line: int, lines: Any, length: Any) -> Any:
-            inside = builder.icmp_signed("<", WORD(line), lines)
-            return vectors.first_lanes(builder.select(inside, length, WORD(0)))
+        mask = vectors.line_mask
 
         def transpose(masked: bool) -> None:
             square = [
@@ -129,17 +143,7 @@ def transpose_square(
                 )
                 for row in range(LANES)
             ]
-            half = LANES // 2
-            zipped = [lane // 2 + lane % 2 * LANES for lane in range(LANES)]
-            for _ in range(LANES.bit_length() - 1):  # this many perfect shuffles are a transpose
-                square = [
-                    vectors.shuffle(
-                        square[row], square[row + half], [lane + skip for lane in zipped]
-                    )
-                    for row in range(half)
-                    for skip in (0, half)
-                ]
-            for line, value in enumerate(square):
+            for line, value in enumerate(vectors.transposed(square)):
                 place = vectors.at(target, target_stride, line)
                 vectors.store(value, place, mask(line, columns, rows) if masked else None)
 

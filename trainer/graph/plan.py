@@ -108,9 +108,18 @@ def parameter_offsets(graph: Graph, trained: bool) -> tuple[dict[str, int], int]
 class Plan(Calls):
     """The calls that compute `outputs` and, in training, the loss and all its gradients."""
 
-    def __init__(self, graph: Graph, layout: Layout, outputs: Iterable[int], training: bool):
+    def __init__(
+        self,
+        graph: Graph,
+        layout: Layout,
+        outputs: Iterable[int],
+        training: bool,
+        bf16: bool = False,
+    ):
         super().__init__()
         self.graph, self.layout, self.training = graph, layout, training
+        #: Whether matrix products round their factors to bf16.
+        self.bf16 = bf16
         self.weights, self.weight_gradients, self.statistics = (self.bound() for _ in range(3))
         self.dense, self.labels, self.row_weights = (self.bound() for _ in range(3))
         #: As a batch's offsets, but always present and from 0.

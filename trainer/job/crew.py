@@ -2,7 +2,9 @@
 
 import abc
 import concurrent.futures
-from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -14,10 +16,13 @@ from slotrain.pserver.cuda.device import count_gpus
 from slotrain.pserver.faults import AbortedError
 from slotrain.pserver.parameters import Parameters
 from slotrain.pserver.warming import warm_up
+from slotrain.trainer.cpu.bf16_gemm import has_bf16
 from slotrain.trainer.devices import local_parameters
 from slotrain.trainer.job.status import Process
 from slotrain.trainer.station import Station
 from slotrain.trainer.worker import Progress, Recipe
+
+log = logging.getLogger(__name__)
 
 
 class Crew(abc.ABC):
@@ -73,6 +78,17 @@ def root_cause(failures: Iterable[BaseException]) -> BaseException:
     return min(failures, key=lambda failure: isinstance(failure, AbortedError))
 
 
+def with_common_precision(recipe: Recipe, have_bf16: Callable[[], Iterable[bool]]) -> Recipe:
+    """Workers on CPUs train in bf16 only if all of them can."""
+    if recipe.precision != "bf16" or recipe.gpus or all(have_bf16()):
+        return recipe
+    log.warning(
+        "train.precision: a worker's processor has no bf16 dot products (AVX512-BF16),"
+        " so this trains in fp32"
+    )
+    return dataclasses.replace(recipe, precision="fp32")
+
+
 class LocalCrew(Crew):
     def __init__(self) -> None:
         self._stations: list[Station] = []
@@ -88,6 +104,7 @@ class LocalCrew(Crew):
         pass
 
     def launch(self, recipe: Recipe, config: StoreConfig) -> None:
+        recipe = with_common_precision(recipe, lambda: [has_bf16()])
         self.parameters, self.workers = local_parameters(recipe, config), config.workers
         warm_up(config)
         for index in range(config.workers):

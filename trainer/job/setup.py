@@ -203,10 +203,7 @@ def _check_stopping_metric(job: Job, measuring: Measuring) -> None:
 
 def _check_device(job: Job) -> None:
     train = job.train
-    if train.device != "gpu":
-        if train.precision == "bf16":
-            log.warning("train.precision: only a GPU has bf16 kernels, so this trains in fp32")
-    elif job.cluster is None:
+    if train.device == "gpu" and job.cluster is None:
         try:
             gpus = count_gpus()
         except InputError as missing:

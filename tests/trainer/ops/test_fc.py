@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -11,9 +10,21 @@ from slotrain.dataset.slots import Slot
 from slotrain.trainer.cpu.gemm import SCRATCH_FLOATS, gemm
 from slotrain.trainer.cpu.sparse_gemm import sparse_gemm
 from slotrain.trainer.nn import fc
+from tests.support.assembly import as_processor, inner_loops, spills
 from tests.support.ops import check_op
 
 LABEL = Slot("label", "label")
+AVX2 = "haswell", "+avx,+avx2,+fma"
+needs_avx2 = pytest.mark.skipif(
+    not llvmlite.binding.get_host_cpu_features().get("avx2"), reason="needs an x86 with AVX2"
+)
+#: Runs this file's other tests, once it is sure of the lanes and the registers.
+NARROWER = """
+import sys, pytest
+from slotrain.trainer.cpu.vectors import LANES, REGISTERS
+assert f"{LANES} x {REGISTERS}" == sys.argv[2]
+sys.exit(pytest.main(["-q", sys.argv[1], "-k", "not narrower"]))
+"""
 
 
 @pytest.mark.parametrize("activation", [None, "relu"])
@@ -37,15 +48,27 @@ def test_layers_of_one_name_share_parameters():
     check_op(lambda x: fc(fc(x.dense, 4, name="twice"), 4, name="twice"), slots)
 
 
-@pytest.mark.skipif(
-    not llvmlite.binding.get_host_cpu_features().get("avx2"), reason="needs an x86 with AVX2"
+@needs_avx2
+@pytest.mark.parametrize(
+    ("processor", "vectors"),
+    [
+        (AVX2, "8 x 16"),
+        (("x86-64", "+sse2"), "4 x 16"),
+        # LLVM ignores a foreign feature, so this runs the tiles that we choose for NEON.
+        pytest.param(("x86-64", "+sse2,+neon"), "4 x 32", marks=pytest.mark.long),
+    ],
 )
-@pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx,+avx2,+fma"), ("x86-64", "+sse2")])
-def test_narrower_vectors(cpu, features):
-    environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not narrower"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout
+def test_narrower_vectors(processor, vectors):
+    command = [sys.executable, "-c", NARROWER, __file__, vectors]
+    result = subprocess.run(command, env=as_processor(*processor), capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr[-2000:]
+
+
+@needs_avx2
+def test_narrower_tiles_fit_sixteen_registers():
+    loops = inner_loops("matmul", *AVX2, "vfmadd")
+    assert {12, 8} <= {loop.count("vfmadd") for loop in loops}
+    assert not [spill for loop in loops for spill in spills(loop)]
 
 
 @pytest.mark.parametrize("activation", ["tanh", "sigmoid", "softmax"])

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from slotrain.errors import suggest
+from slotrain.trainer.cpu.bf16_gemm import bf16_gemm
 from slotrain.trainer.cpu.gemm import SCRATCH_FLOATS, gemm
 from slotrain.trainer.cpu.sparse_gemm import sparse_gemm
 from slotrain.trainer.graph.graph import Backward, Op
@@ -41,11 +42,31 @@ def matmul(out: Matrix, a: Matrix, b: Matrix, bias: Floats, scratch: Floats, fla
         gemm(out, a, b, bias, scratch, turn_a, turn_b, relu)
 
 
+def _as_bf16(values: Matrix) -> Matrix:
+    fraction, exponent = np.frexp(values)
+    rounded: Matrix = np.ldexp(np.rint(fraction * 2**8), exponent - 8)
+    return rounded
+
+
+def _matmul_bf16_twin(
+    out: Matrix, a: Matrix, b: Matrix, bias: Floats, scratch: Floats, flags: int
+) -> None:
+    _matmul_twin(out, _as_bf16(a), _as_bf16(b), bias, scratch, flags)
+
+
+@kernel(_matmul_bf16_twin)
+def matmul_bf16(
+    out: Matrix, a: Matrix, b: Matrix, bias: Floats, scratch: Floats, flags: int
+) -> None:
+    bf16_gemm(out, a, b, bias, scratch, flags & A_TRANSPOSED, flags & B_TRANSPOSED, flags & RELU)
+
+
 def emit_matmul(
     plan: Plan, out: Buffer, a: Buffer, b: Buffer, flags: int = 0, bias: Buffer | None = None
 ) -> None:
     scratch = plan.scratch("matmul", SCRATCH_FLOATS)
-    plan.call(matmul, out, a, b, bias or plan.scratch("nothing", 0), scratch, flags)
+    product = matmul_bf16 if plan.bf16 else matmul
+    plan.call(product, out, a, b, bias or plan.scratch("nothing", 0), scratch, flags)
 
 
 def _bias_gradient_twin(bias: Floats, gradient: Matrix, out: Matrix, relu: int) -> None:

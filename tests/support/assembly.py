@@ -1,0 +1,32 @@
+"""A kernel's machine code for another processor, compiled but never run."""
+
+import os
+import re
+import subprocess
+import sys
+
+_PRINT = """
+import sys
+from slotrain.trainer.cpu.entry import compile_kernel
+from slotrain.trainer.graph.ops import fc
+print(compile_kernel(getattr(fc, sys.argv[1])).library.get_asm_str())
+"""
+#: A block that ends by jumping to its own label.
+_LOOP = re.compile(r"^(\.LBB\w+):\n((?:\t[^j\n].*\n)+)\tj\w+\t\1$", re.MULTILINE)
+
+
+def as_processor(name, features):
+    """An environment in which numba compiles for that processor."""
+    return os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+
+
+def inner_loops(kernel, processor, features, instruction):
+    """The text of each innermost loop that has an instruction."""
+    command, environment = (sys.executable, "-P", "-c", _PRINT), as_processor(processor, features)
+    assembly = subprocess.check_output([*command, kernel], env=environment, text=True)
+    return [body for _, body in _LOOP.findall(assembly) if instruction in body]
+
+
+def spills(loop):
+    """Its stores of vectors, and its reads of vectors from the stack."""
+    return re.findall(r"\tv.*(?:\(%rsp.*|\)$)", loop, re.MULTILINE)
