@@ -125,6 +125,16 @@ def test_predict_keeps_ids_and_order_and_needs_no_label(tmp_path):
     assert [(round(float(a)), round(float(b))) for _, a, b in scored] == [r[2:] for r in rows[1:]]
 
 
+def test_scores_on_standard_output_follow_what_its_file_holds(model, clicks, tmp_path):
+    (tmp_path / "log").write_text("earlier\n")
+    with (tmp_path / "log").open("a") as log:
+        command = [*COMMAND, "predict", model, clicks.parent / "valid", "-o", "/dev/stdout"]
+        subprocess.run(command, stdout=log, check=True)
+        log.write("later\n")
+    earlier, header, *scores, later = (tmp_path / "log").read_text().splitlines()
+    assert (earlier, header, len(scores), later) == ("earlier", "score", 600, "later")
+
+
 def test_predict_leaves_no_half_written_file(model, clicks, tmp_path):
     (tmp_path / "bad.txt").write_text("1 0 nonsense\n")
     (tmp_path / "out.csv").write_text("earlier")

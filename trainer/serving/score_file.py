@@ -5,6 +5,7 @@ import csv
 import io
 import logging
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 
 #: What a spreadsheet would run. Ids such as -12 and @name are left alone, for joins.
 _FORMULA = r"(?s)^(\s*(?:=|[-+@].*[(|!]))"
+_STREAMS = {"/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}
+_DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d{1,9})")
 
 
 def write_scores(
@@ -62,13 +65,14 @@ def _as_text(values: Any) -> tuple[Any, int]:
 
 @contextlib.contextmanager
 def _whole_or_nothing(path: Path) -> Iterator[BinaryIO]:
-    # A pipe or a device, such as /dev/stdout, cannot be replaced.
-    in_place = path.exists() and not path.is_file()
+    # A pipe or a device cannot be replaced, nor can a file that the shell has opened for us.
+    descriptor = _DESCRIPTOR.fullmatch(_STREAMS.get(str(path), str(path)))
+    in_place = descriptor or (path.exists() and not path.is_file())
     target = path if in_place else path.resolve()
     partial = target if in_place else target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        file = partial.open("wb")
+        file = os.fdopen(os.dup(int(descriptor[1])), "wb") if descriptor else partial.open("wb")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     try:
