@@ -29,6 +29,7 @@ _TIME_NAME = re.compile(r"time|date|(^|[\W_])(ts|at)($|[\W_])")
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d[-+:.\dZ]*)?")
 #: As pandas, NumPy and PostgreSQL write a list into a cell.
 _PRINTED_LIST = re.compile(r"""[\[{]([-\d'"].*)?[\]}]|\([-\d'"].*,.*\)""", re.DOTALL)
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0(\.\d+)?")
 _INTEGER = re.compile(r"[-+]?\d{1,20}", re.ASCII)
 _ROWS_TO_JUDGE_IDS = 20
 _FEW_VALUES = 12
@@ -198,6 +199,8 @@ def _features(column: Column, clicks: F64) -> list[Guess]:
     table = column.table
     if column.name in table.unusable or not column.known:
         return [Guess(column.slot("skip"), table.unusable.get(column.name, "always empty"))]
+    if _PANDAS_INDEX.fullmatch(column.name):
+        return [Guess(column.slot("skip"), "pandas' row index")]
     if all(map(_PRINTED_LIST.fullmatch, column.known)):
         reason = "lists in brackets: to use them, write a|b|c, or keep them in Parquet"
         return [Guess(column.slot("skip"), reason)]

@@ -232,3 +232,13 @@ def test_printed_lists_are_skipped_with_the_reason(tmp_path):
     (tmp_path / "rows.csv").write_text("label,site,seen,tags\n" + "".join(rows))
     lines = slotrain("init", "rows.csv").stdout.splitlines()
     assert sum("kind: skip" in line and "lists in brackets" in line for line in lines) == 2
+
+
+@pytest.mark.parametrize("name", ["__index_level_0__", "Unnamed: 0"])
+def test_the_row_index_of_pandas_is_no_feature(name):
+    rows = np.arange(100)
+    pq.write_table(pa.table({"label": rows // 50, "site": rows % 7, name: rows}), "rows.parquet")
+    (line,) = (
+        line for line in slotrain("init", "rows.parquet").stdout.splitlines() if name in line
+    )
+    assert "kind: skip" in line
