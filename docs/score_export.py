@@ -1,5 +1,6 @@
-"""Scores a CSV file from what `slotrain export` wrote, with no slotrain.
+"""Scores a comma-separated file with a header from what `slotrain export` wrote, with no slotrain.
 
+pip install numpy onnxruntime pyarrow xxhash
 python docs/score_export.py EXPORT ROWS.csv
 """
 
@@ -56,6 +57,8 @@ class Export:
         return result
 
     def values(self, slot: dict[str, Any], row: Row) -> list[str]:
+        if slot["column"] not in row:
+            sys.exit(f"no column {slot['column']}: the file needs a header, and commas")
         cell = row[slot["column"]]
         parts = cell.split(slot["separator"]) if slot["separator"] else [cell]
         return [part.strip(self.manifest["key_rule"]["trim"]) for part in parts]

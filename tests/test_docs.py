@@ -1,18 +1,149 @@
 """The manual says what the product does."""
 
+import csv
+import random
 import re
 import runpy
-import shlex
+import shutil
 from pathlib import Path
 
 import pytest
+import trustme
 from ruamel.yaml import YAML
 
+from slotrain import Trainer, nn
+from slotrain.dataset import QueueDataset
 from slotrain.trainer.job.loading import load_job
-from tests.support.jobs import slotrain
+from slotrain.trainer.synthetic import write_clicks
+from tests.support.jobs import read_json
+from tests.support.manual import PAGES, ROOT, Block, Reader, blocks
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+#: The blocks that no test runs as they stand, by page and by words in them. Nor is `text` run.
+NOT_RUN = {
+    ("README.md", "make test"): "it would run this test",
+    ("clusters.md", "ray job submit"): "it needs a standing cluster, as test_hosts.py builds",
+    ("gpu.md", "train.device=gpu"): "it needs a GPU",
+    ("gpu.md", 'places="gpu:0"'): "it needs a GPU",
+    ("gpu.md", "make test-gpu"): "it needs a GPU",
+}
+#: They install the package, start Ray or run many commands.
+LONG = ("README.md", "clusters.md", "daily.md", "pserver.md", "serving.md")
+
+JOB = """
+output: run
+data:
+  format: csv
+  train: clicks.csv
+  slots:
+    - {name: click, kind: label}
+    - {name: price, kind: dense}
+    - {name: user, kind: sparse}
+    - {name: item, kind: sparse, table: ids}
+model: {name: dnn, embedding_dim: 3, hidden: [8]}
+"""
+FEED_DESC = """
+batch_size: 2
+multi_slot_desc {
+  slots { name: "label" type: "uint64" is_dense: true is_used: true shape: 1 }
+  slots { name: "price" type: "float" is_dense: true is_used: true shape: 2 }
+  slots { name: "ids" type: "uint64" is_used: true }
+}
+"""
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text)
+
+
+def write_log(path, rows=600):
+    """A CSV file with every column that some page names."""
+    draw = random.Random(0)
+    codes = ["user", "item", "seen", *(f"C{n}" for n in range(1, 27))]
+    Path(path).parent.mkdir(exist_ok=True)
+    with open(path, "w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["request", "click", "buy", "rating", "genres", "price", *codes])
+        for n in range(rows):
+            outcomes = draw.randrange(2), draw.randrange(2), draw.randint(1, 5)
+            features = f"g{n % 3}|g{n % 5}", draw.random(), *(draw.randrange(9) for _ in codes)
+            writer.writerow([f"r{n}", *outcomes, *features])
+
+
+def lay_out_files(page):
+    """What the page takes its reader to have."""
+    if page in ("data.md", "models.md", "pserver.md"):
+        write_log("clicks.csv")
+        write("job.yaml", JOB)
+    if page == "README.md":
+        left_out = shutil.ignore_patterns(".*", "runs", "__pycache__")
+        shutil.copytree(ROOT, ".", symlinks=True, ignore=left_out, dirs_exist_ok=True)
+        write_log("clicks.csv")
+        write_log("new.csv", rows=3)
+    elif page == "data.md":
+        write_log("logs/monday.csv")
+    elif page == "daily.md":
+        rows = ("\t".join([str(n % 2), *[str(n % 4)] * 39]) for n in range(600))
+        write("logs/day=1/part-0", "\n".join(rows))
+        write("logs/day=1/_SUCCESS", "")
+    elif page == "feeding.md":
+        write("clicks/part-0", "1 0 2 0.5 1.5 2 11 12\n" * 5)
+        write("data_feed.prototxt", FEED_DESC)
+    elif page == "python.md":
+        write_clicks(Path("clicks"), rows=6000, files=3, seed=0)
+    elif page == "pserver.md":
+        shutil.copytree(ROOT / "tests/pserver/golden/step1_mode0", "save")
+        Path("docs").symlink_to(ROOT / "docs")
+        authority = trustme.CA()
+        issued = authority.issue_cert("tables.example.com")
+        write("tls/ca.pem", authority.cert_pem.bytes().decode())
+        write("tls/server.pem", issued.cert_chain_pems[0].bytes().decode())
+        write("tls/server.key", issued.private_key_pem.bytes().decode())
+
+
+def examples(page):
+    listed = [words for name, words in NOT_RUN if name == page]
+    return [
+        block
+        for block in blocks(page)
+        if block.language != "text" and not any(words in block.text for words in listed)
+    ]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.long] * (page in LONG))
+        for page in PAGES
+        if examples(page)
+    ],
+)
+def test_a_page_works_from_top_to_bottom(page, tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lay_out_files(page)
+    reader = Reader(tmp_path_factory.mktemp("tools"))
+    for block in examples(page):
+        reader.follow(block)
+    if page == "README.md":
+        reader.follow(Block("sh", "make demo"))
+        assert read_json("runs/local/summary.json")["valid"]["auc"] > 0.6
+        assert Path("runs/demo/run/report.html").exists()
+    elif page == "python.md":
+        assert reader.names["summary"]["valid"]["auc"] > 0.5
+        assert read_json("runs/second/model.json")["steps"]
+    elif page == "models.md":
+        rows = QueueDataset()
+        rows.init(batch_size=100, use_var=load_job("job.yaml").data.slots, format="csv")
+        rows.set_filelist("clicks.csv")
+        assert Trainer(reader.names["net"], rows).train_from_dataset(rows)["rows"] == 600
+
+
+def test_every_block_is_run_or_listed():
+    for page in PAGES:
+        assert PAGES[page].read_text().count("```") == 2 * len(blocks(page)), page
+        assert {block.language for block in examples(page)} <= {"sh", "python", "yaml"}, page
+    for page, words in NOT_RUN:
+        assert sum(words in block.text for block in blocks(page)) == 1, (page, words)
 
 
 def test_the_job_reference_is_current():
@@ -20,31 +151,26 @@ def test_the_job_reference_is_current():
         assert (ROOT / "docs" / name).read_text() == text, "run docs/job_reference.py"
 
 
+def test_every_function_of_nn_is_listed():
+    page = PAGES["models.md"].read_text()
+    functions = [name for name in nn.__all__ if name.islower()]
+    assert [name for name in functions if not re.search(rf"`{name}[`(]", page)] == []
+
+
 def test_every_link_leads_somewhere():
-    links = [
-        page.parent / target
-        for page in PAGES
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    ]
-    assert links
-    assert [link for link in links if not link.exists()] == []
+    for page in PAGES.values():
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+            target = page.parent / (path or page.name)
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, (page.name, path)
 
 
-SESSIONS = {
-    f"{page.name}-{number}": block
-    for page in PAGES
-    for number, block in enumerate(
-        re.findall(r"```sh\n(slotrain synth .*?)```", page.read_text(), re.S)
-    )
-}
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("name", SESSIONS)
-def test_examples_that_make_their_own_data_run(name, tmp_path):
-    for line in SESSIONS[name].splitlines():
-        slotrain(*shlex.split(line, comments=True)[1:], cwd=tmp_path)
-    assert list(tmp_path.rglob("summary.json"))
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\]\(docs/([^)#]+)", PAGES["README.md"].read_text())
+    assert set(PAGES) - set(listed) == {"README.md"}
 
 
 def test_the_kubernetes_manifest_holds_a_valid_job(tmp_path):
