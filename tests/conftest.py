@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -46,3 +47,24 @@ def train(clicks, tmp_path):
         return run_job(clicks, settings, fresh=fresh)
 
     return run
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command in this process, and returns what it printed."""
+    from slotrain.trainer.cli.main import app
+
+    def run(*arguments):
+        app(list(map(str, arguments)), standalone_mode=False)
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """A real S3 server on loopback."""
+    from tests.support.s3 import S3
+
+    with contextlib.closing(S3()) as server:
+        yield server

@@ -95,7 +95,7 @@ class Folder:
         with self._explained("write", name):
             if self._url:
                 filesystem, path = self._remote
-                with filesystem.open_output_stream(f"{path}/{name}") as stream:
+                with filesystem.open_output_stream(f"{path}/{name}", compression=None) as stream:
                     stream.write(content)
                 return
             partial = Path(self._path, f"{name}.partial")

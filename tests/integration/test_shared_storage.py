@@ -12,21 +12,11 @@ from tests.support.jobs import COMMAND, contents, wait_until
 
 
 @pytest.fixture(scope="module")
-def url(clicks):
-    from moto.server import ThreadedMotoServer
-    from pyarrow import fs
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    query = (
-        f"scheme=http&region=us-east-1&endpoint_override=127.0.0.1:{server.get_host_and_port()[1]}"
-    )
-    url = f"s3://name:hush@jobs/{{}}?{query}".format
-    fs.FileSystem.from_uri(url("") + "&allow_bucket_creation=true")[0].create_dir("jobs")
+def url(s3, clicks):
+    url = s3.bucket("jobs")
     for name, content in contents(clicks.parent / "train").items():
         Folder(url("train")).write(name, content)
-    yield url
-    server.stop()
+    return url
 
 
 def stored(place):

@@ -159,29 +159,17 @@ def test_saved_tables_find_keys_however_they_are_spread(kit, open_parameters, tm
         saved.exchange(kit.push(config, 0, [], []), None)
 
 
-def test_snapshots_on_s3(kit, open_parameters, trained, tmp_path):
-    from moto.server import ThreadedMotoServer
-    from pyarrow import fs
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    try:
-        port = server.get_host_and_port()[1]
-        query = f"scheme=http&region=us-east-1&endpoint_override=127.0.0.1:{port}"
-        url = f"s3://name:hush@tables/{{}}?{query}&allow_bucket_creation=true".format
-        bucket = fs.FileSystem.from_uri(url(""))[0]
-        bucket.create_dir("tables")
-        trained.save(url("base"))
-        kit.train(trained, range(7, 9))
-        trained.save(url("delta"), parent=url("base"))
-        assert b"hush" not in bucket.open_input_file("tables/delta/manifest.json").read()
-        restored, config = open_parameters(trained.config), trained.config
-        restored.load(url("delta"))
-        for store in (restored.connect(), SavedTables(url("delta"))):
-            assert all_rows(kit, store, config) == all_rows(kit, trained.connect(), config)
-        with pytest.raises(InputError, match=r"cannot read s3://tables/none/manifest\.json"):
-            restored.load(url("none"))
-        with pytest.raises(InputError, match="same file system"):
-            trained.save(tmp_path, parent=url("base"))
-    finally:
-        server.stop()
+def test_snapshots_on_s3(kit, open_parameters, trained, s3, tmp_path):
+    url = s3.bucket("tables")
+    trained.save(url("base"))
+    kit.train(trained, range(7, 9))
+    trained.save(url("delta"), parent=url("base"))
+    assert b"hush" not in Folder(url("delta")).read("manifest.json").tobytes()
+    restored, config = open_parameters(trained.config), trained.config
+    restored.load(url("delta"))
+    for store in (restored.connect(), SavedTables(url("delta"))):
+        assert all_rows(kit, store, config) == all_rows(kit, trained.connect(), config)
+    with pytest.raises(InputError, match=r"cannot read s3://tables/none/manifest\.json"):
+        restored.load(url("none"))
+    with pytest.raises(InputError, match="same file system"):
+        trained.save(tmp_path, parent=url("base"))

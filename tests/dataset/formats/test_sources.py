@@ -3,14 +3,13 @@
 import gzip
 import io
 
-import boto3
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from moto.server import ThreadedMotoServer
 
 from slotrain.dataset.sources import list_files
 from slotrain.errors import InputError
+from slotrain.pserver.snapshots.folder import Folder
 from tests.support.parsing import read, spec_of
 
 NAMES = [
@@ -32,12 +31,12 @@ LISTINGS = {
 
 
 @pytest.fixture(scope="module")
-def s3():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
+def put(s3):
+    """Stores an object where a bare s3:// URL finds it, by the environment."""
+    s3.bucket("clicks")
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {
-            "AWS_ENDPOINT_URL_S3": "http://{}:{}".format(*server.get_host_and_port()),
+            "AWS_ENDPOINT_URL_S3": f"http://{s3.address}",
             "AWS_ACCESS_KEY_ID": "test",
             "AWS_SECRET_ACCESS_KEY": "test",
             "AWS_DEFAULT_REGION": "us-east-1",
@@ -45,10 +44,7 @@ def s3():
             "NO_PROXY": "127.0.0.1",
         }.items():
             patch.setenv(name, value)
-        client = boto3.client("s3")
-        client.create_bucket(Bucket="clicks")
-        yield lambda key, body: client.put_object(Bucket="clicks", Key=key, Body=body)
-    server.stop()
+        yield lambda key, body: Folder("s3://clicks").write(key, body)
 
 
 def listed(root, pattern):
@@ -62,13 +58,13 @@ def test_local_listing(tmp_path):
     assert {pattern: listed(tmp_path, pattern) for pattern in LISTINGS} == LISTINGS
 
 
-def test_s3_listing(s3):
+def test_s3_listing(put):
     for name in NAMES:
-        s3(f"logs/{name}", b"")
+        put(f"logs/{name}", b"")
     assert {pattern: listed("s3://clicks/logs", pattern) for pattern in LISTINGS} == LISTINGS
 
 
-def test_s3_files_read_like_local_ones(s3):
+def test_s3_files_read_like_local_ones(put):
     text = "".join(f"1 {key}\n" for key in range(500)).encode()
     parquet = io.BytesIO()
     pq.write_table(pa.table({"key": range(500)}), parquet, row_group_size=200)
@@ -79,15 +75,15 @@ def test_s3_files_read_like_local_ones(s3):
         ("table", b"key\n" + text.replace(b"\n1 ", b"\n")[2:], {"format": "csv"}),
         ("table.parquet", parquet.getvalue(), {"format": "parquet"}),
     ]:
-        s3(name, body)
+        put(name, body)
         found = read(spec_of("key:sparse", **settings), f"s3://clicks/{name}", chunk_bytes=700)
         assert found.column("key") == [[key] for key in range(500)]
-    s3("bad", text + b"1 x\n")
+    put("bad", text + b"1 x\n")
     ((_, bad),) = read(spec_of("key:sparse"), "s3://clicks/bad", chunk_bytes=700).rejected
     assert str(bad).startswith("s3://clicks/bad, line 501")
 
 
 @pytest.mark.parametrize("url", ["s3://clicks/absent", "s3://no-such-bucket/part"])
-def test_missing_s3_object(s3, url):
+def test_missing_s3_object(put, url):
     with pytest.raises(InputError, match=url):
         list_files(url)

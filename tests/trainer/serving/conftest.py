@@ -108,15 +108,3 @@ def published(shop, tmp_path_factory):
     settings = [f"data.train={folder / 'days'}", "data.valid=null", "follow.idle_minutes=0"]
     shop.train(folder / "run", *settings, "tables.max_unseen_steps=3", "tables.sweep_every_steps=1")
     return sorted((folder / "run/published").iterdir(), key=lambda path: path.name[-6:])
-
-
-@pytest.fixture
-def command(capsys):
-    """Runs a command in this process, and returns what it printed."""
-    from slotrain.trainer.cli.main import app
-
-    def run(*arguments):
-        app(list(map(str, arguments)), standalone_mode=False)
-        return capsys.readouterr().out
-
-    return run
