@@ -6,9 +6,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from slotrain._native import I64, U8
+from slotrain._native import I32, I64, U8, copy_bytes, inline, jit
 from slotrain.dataset.formats.cells import Cells
 from slotrain.dataset.lines import PADDING_BYTES
+
+#: How an array holds its values. Those of four bytes are widened, and so need no cast.
+_STRINGS, _WORDS, _FLOATS, _INTEGERS = range(4)
+_NARROW = {pa.float32().id: _FLOATS, pa.int32().id: _INTEGERS}
+
+
+def is_narrow(kind: Any) -> bool:
+    return kind.id in _NARROW
 
 
 def is_list(kind: Any) -> bool:
@@ -16,41 +24,85 @@ def is_list(kind: Any) -> bool:
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
-def _tokens(values: Any) -> tuple[U8, I64, I64]:
-    """The bytes of an array of strings or of eight-byte numbers, and each one's start and end."""
-    count, first, buffers = len(values), values.offset, values.buffers()
-    data = np.frombuffer(buffers[-1] or b"", np.uint8)
-    if not count:
-        bounds = np.zeros(1, np.int64)
-    elif len(buffers) == 3:
-        bounds = np.frombuffer(buffers[1], np.int32, count + 1, 4 * first).astype(np.int64)
-    else:
-        bounds = 8 * np.arange(first, first + count + 1)
-    starts, ends = bounds[:-1] - bounds[0], bounds[1:] - bounds[0]
-    if values.null_count:
-        ends = np.where(values.is_null().to_numpy(zero_copy_only=False), starts, ends)
-    return data[bounds[0] : bounds[-1]], starts, ends
+@inline
+def _copied(address: int, first: int, count: int) -> I32:
+    words = np.empty(count, np.int32)
+    copy_bytes(words.ctypes.data, address + 4 * first, 4 * count)
+    return words
+
+
+@jit
+def _lay_out(arrays: I64, offsets: I64, rows: int) -> tuple[U8, I32, I32]:
+    """`arrays` is as `_described`. Those with offsets have them in `offsets`, end to end."""
+    size_bytes = tokens = cells = 0
+    for own in arrays:
+        form, first, count, bounds = own[0], own[1], own[2], own[4]
+        if form != _STRINGS:
+            size_bytes += 8 * count
+        elif count:
+            size_bytes += _copied(bounds, first + count, 1)[0] - _copied(bounds, first, 1)[0]
+        tokens, cells = tokens + count, cells + (count if own[6] < 0 else own[6])
+    text, edges = np.empty(size_bytes + PADDING_BYTES, np.uint8), np.empty(2 * tokens, np.int32)
+    ranges = np.empty((rows, cells // max(rows, 1), 2), np.int32)
+    end = token = field = offset = 0
+    for own in arrays:
+        form, first, count, valid, bounds, data, lists = own
+        target = text.ctypes.data + np.uint64(end)
+        if form == _STRINGS and count:
+            starts = _copied(bounds, first, count + 1)
+            copy_bytes(target, data + starts[0], starts[count] - starts[0])
+            for i in range(count):
+                edges[2 * (token + i)] = end + starts[i] - starts[0]
+                edges[2 * (token + i) + 1] = end + starts[i + 1] - starts[0]
+            end += starts[count] - starts[0]
+        else:
+            if form == _WORDS:
+                copy_bytes(target, data + 8 * first, 8 * count)
+            else:
+                narrow, wide = _copied(data, first, count), np.empty(count, np.int64)
+                for i in range(count):
+                    number = np.float64(np.int32(narrow[i]).view(np.float32))
+                    wide[i] = np.float64(number).view(np.int64) if form == _FLOATS else narrow[i]
+                copy_bytes(target, wide.ctypes.data, 8 * count)
+            for i in range(count):
+                edges[2 * (token + i)], edges[2 * (token + i) + 1] = end + 8 * i, end + 8 * i + 8
+            end += 8 * count
+        if valid:
+            bits = np.empty((first % 8 + count + 7) // 8, np.uint8)
+            copy_bytes(bits.ctypes.data, valid + first // 8, len(bits))
+            for i in range(count):
+                if not bits[(first % 8 + i) // 8] >> (first + i) % 8 & 1:
+                    edges[2 * (token + i) + 1] = edges[2 * (token + i)]
+        for top in range(0, count if lists < 0 else lists, max(rows, 1)):
+            for row in range(rows):
+                cell = top + row
+                ranges[row, field, 0] = token + (cell if lists < 0 else offsets[offset + cell])
+                ranges[row, field, 1] = token + (
+                    cell + 1 if lists < 0 else offsets[offset + cell + 1]
+                )
+            field += 1
+        token, offset = token + count, offset + lists + 1
+    for padding in range(end, len(text)):
+        text[padding] = 0
+    return text, edges, ranges
+
+
+def _described(values: Any, offsets: I64 | None) -> tuple[int, ...]:
+    """An array's form, its first value's place, and their number. Then the addresses of its valid
+    bits, its strings' bounds and its data, and last the number of its lists or -1."""
+    addresses = [0 if buffer is None else buffer.address for buffer in values.buffers()]
+    form = _STRINGS if len(addresses) == 3 else _NARROW.get(values.type.id, _WORDS)
+    lists = -1 if offsets is None else len(offsets) - 1
+    return form, values.offset, len(values), addresses[0], addresses[1], addresses[-1], lists
 
 
 def cells_of(columns: Sequence[tuple[Any, I64 | None]], rows: int) -> Cells:
     """A field for each array of values. A list column has offsets, which cut them into rows.
 
-    An array that holds several columns, end to end, gives a field for each.
+    The values are strings, or numbers that are narrow or of eight bytes. An array that holds
+    several columns, end to end, gives a field for each.
     """
-    cells = [len(values) if offsets is None else len(offsets) - 1 for values, offsets in columns]
-    ranges = np.empty((sum(cells), 2), np.int32)
-    edges = np.empty((sum(len(values) for values, _ in columns), 2), np.int32)
-    texts, size_bytes, tokens, first = [], 0, 0, 0
-    for count, (values, offsets) in zip(cells, columns, strict=True):
-        text, starts, ends = _tokens(values)
-        own = edges[tokens : tokens + len(values)]
-        own[:, 0], own[:, 1] = starts + size_bytes, ends + size_bytes
-        bounds = tokens + (np.arange(count + 1) if offsets is None else offsets)
-        own = ranges[first : first + count]
-        own[:, 0], own[:, 1] = bounds[:-1], bounds[1:]
-        texts.append(text)
-        size_bytes, tokens, first = size_bytes + len(text), tokens + len(values), first + count
-    by_field = ranges.view(np.int64).reshape(len(ranges) // max(rows, 1), rows, 1)
-    by_row = np.ascontiguousarray(by_field.transpose(1, 0, 2)).view(np.int32)
-    text = np.concatenate([*texts, np.zeros(PADDING_BYTES, np.uint8)])
-    return Cells(text, edges.ravel(), by_row, np.zeros((rows, 4), np.int32))
+    arrays = np.array([_described(*column) for column in columns], np.int64).reshape(-1, 7)
+    lists = [offsets for _, offsets in columns if offsets is not None]
+    offsets = np.concatenate(lists, dtype=np.int64) if lists else np.empty(0, np.int64)
+    return Cells(*_lay_out(arrays, offsets, rows), np.zeros((rows, 4), np.int32))

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from slotrain._native import I64
-from slotrain.dataset.formats.arrow import is_list
+from slotrain.dataset.formats.arrow import is_list, is_narrow
 from slotrain.dataset.formats.cells import Encoding
 from slotrain.dataset.slots import TIME_TRANSFORMS, Slot
 from slotrain.errors import InputError
@@ -47,17 +47,19 @@ def encoding_of(slot: Slot, column_type: Any, place: str) -> Encoding:
     return Encoding.TEXT
 
 
-def _bounds(lists: Any) -> I64:
-    """Where each list begins once they are flattened, and where the last one ends."""
+def _unlisted(lists: Any) -> tuple[Any, I64]:
+    """The values of some lists, where each list begins among them, and where the last one ends."""
     if lists.null_count or not len(lists):
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-        return np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
+        return lists.flatten(), np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
+    # A slice costs a tenth of `flatten`, which counts in a small request.
     if pa.types.is_fixed_size_list(lists.type):
-        bounds: I64 = np.arange(len(lists) + 1) * lists.type.list_size
+        size = lists.type.list_size
+        first, bounds = lists.offset * size, np.arange(len(lists) + 1) * size
     else:
         bounds = lists.offsets.to_numpy().astype(np.int64)
-        bounds -= bounds[0]
-    return bounds
+        bounds -= (first := int(bounds[0]))
+    return lists.values.slice(first, int(bounds[-1])), bounds
 
 
 def flattened(values: Any) -> tuple[Any, I64 | None]:
@@ -67,8 +69,8 @@ def flattened(values: Any) -> tuple[Any, I64 | None]:
     """
     offsets = None
     while is_list((values := getattr(values, "storage", values)).type):
-        bounds = _bounds(values)
-        values, offsets = values.flatten(), bounds if offsets is None else bounds[offsets]
+        values, bounds = _unlisted(values)
+        offsets = bounds if offsets is None else bounds[offsets]
     if pa.types.is_dictionary(values.type):
         words = values.dictionary
         # Polars gives views, from which Arrow cannot take.
@@ -84,7 +86,7 @@ def stored(values: Any, slot: Slot, encoding: Encoding) -> tuple[Any, I64 | None
     if encoding <= Encoding.TEXT:
         wanted = pa.binary() if "binary" in str(kind) else pa.string()
     else:
-        wanted = _STORED_AS[encoding]
+        wanted = kind if is_narrow(kind) else _STORED_AS[encoding]
     if _is_moment(kind) and encoding == Encoding.INT:
         if slot.transform in TIME_TRANSFORMS and getattr(kind, "tz", None):
             values = pc.local_timestamp(values)

@@ -55,13 +55,17 @@ class LoadedModel:
             scorer = self._idle.pop()
         except IndexError:
             scorer = self.scorer()
-        starts = range(0, max(batch.rows, 1), SCORING_ROWS)
-        parts = [
-            scorer.logits(batch.slice(at, min(at + SCORING_ROWS, batch.rows))) for at in starts
-        ]
+        logits = _in_parts(scorer, batch) if batch.rows > SCORING_ROWS else scorer.logits(batch)
         self._idle.append(scorer)
-        return {label: np.concatenate([part[label] for part in parts]) for label in parts[0]}
+        return logits
 
     def scores(self, batch: Batch) -> F64:
         logits = self.logits(batch)
-        return np.hstack([scores(label, logits[label.name]) for label in self.outputs.values()])
+        columns = [scores(label, logits[label.name]) for label in self.outputs.values()]
+        return columns[0] if len(columns) == 1 else np.hstack(columns)
+
+
+def _in_parts(scorer: Scorer, batch: Batch) -> dict[str, F32]:
+    starts = range(0, batch.rows, SCORING_ROWS)
+    parts = [scorer.logits(batch.slice(at, min(at + SCORING_ROWS, batch.rows))) for at in starts]
+    return {label: np.concatenate([part[label] for part in parts]) for label in parts[0]}

@@ -1,5 +1,6 @@
 """Scoring inside a caller's own process."""
 
+import collections
 import os
 import threading
 from typing import Any, NamedTuple
@@ -51,8 +52,8 @@ class Predictor:
         A bad row is an `InputError`, which names it by its place from 0.
         """
         model, reader, columns = self._version
-        parts = [np.empty((0, len(columns))), *map(model.scores, reader.batches(rows))]
-        scores = np.concatenate(parts)
+        parts = list(map(model.scores, reader.batches(rows))) or [np.empty((0, len(columns)))]
+        scores = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return scores[:, 0] if len(columns) == 1 else scores
 
     def update(self, model: str | os.PathLike[str]) -> None:
@@ -68,7 +69,9 @@ class Predictor:
 def _open(saved: SavedModel, tables: SavedTables | None) -> _Version:
     model, spec = LoadedModel(saved, tables), saved.description.data
     reader = RowReader(spec, input_slots(spec))
-    # Loads the kernels, which the first request would otherwise wait for.
-    for batch in reader.batches(dict.fromkeys(reader.names)):
+    # Loads the kernels, which the first request would otherwise wait for. Only a dict
+    # itself is plain, so the other mapping goes the way of tables.
+    row = dict.fromkeys(reader.names)
+    for batch in *reader.batches(row), *reader.batches(collections.UserDict(row)):
         model.scores(batch)
     return _Version(model, reader, model.columns())

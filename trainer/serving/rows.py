@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import NoneType
 from typing import Any, TypeAlias
 
@@ -20,6 +20,7 @@ from slotrain.dataset.formats.convert import Converter, Source
 from slotrain.dataset.slots import Slot
 from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError, suggest
+from slotrain.trainer.serving.plain_rows import PlainRows
 
 #: The numbers of some slots, and their columns end to end. A call into Arrow or NumPy costs as
 #: much as a hundred values, so columns of one type are read together.
@@ -72,6 +73,8 @@ class RowReader:
         #: With the columns of each of its blocks. A server's requests nearly always share one.
         self._last_schema: tuple[Any, list[tuple[tuple[int, ...], list[int]]]] = None, []
         self._converter = functools.lru_cache(_CONVERTERS_KEPT)(self._new_converter)
+        self._plain = PlainRows(self._slots, self.names)
+        self._plain_converter = functools.lru_cache(_CONVERTERS_KEPT)(self._new_plain_converter)
 
     def batches(self, rows: Any) -> Iterator[Batch]:
         if isinstance(rows, Mapping):
@@ -129,7 +132,12 @@ class RowReader:
 
     def _of_dicts(self, rows: Sequence[Any]) -> Iterator[Batch]:
         for first_row in range(0, len(rows), _ROWS_AT_ONCE):
-            part = rows[first_row : first_row + _ROWS_AT_ONCE]
+            part = list(rows[first_row : first_row + _ROWS_AT_ONCE])
+            if plain := self._plain.cells(part):
+                batch, rejections, _ = self._plain_converter(plain[1])(plain[0], {})
+                if not rejections:  # which would quote an int as the float that it became
+                    yield batch
+                    continue
             try:
                 columns = [list(map(operator.itemgetter(name), part)) for name in self.names]
             except (LookupError, TypeError):
@@ -167,7 +175,7 @@ class RowReader:
         return batch
 
     def _new_converter(self, types: tuple[Block, ...]) -> tuple[Converter, list[Encoding]]:
-        sources: dict[str, Source] = {}
+        fields: list[tuple[Slot, Encoding]] = []
         encodings = []
         for numbers, kind in types:
             slots = [self._slots[number] for number in numbers]
@@ -177,10 +185,19 @@ class RowReader:
                     f"slot {slots[0].name}: true and false have many spellings, each with its own"
                     " key; give the text that the training files held"
                 )
-            encodings.append(self._text if encoding == Encoding.TEXT else encoding)
-            for slot in slots:
-                sources[slot.name] = Source(len(sources), encodings[-1], self._separator)
-        return Converter(self._spec, "predict", sources), encodings
+            encodings.append(encoding)
+            fields += ((slot, encoding) for slot in slots)
+        return self._converter_of(fields), encodings
+
+    def _new_plain_converter(self, encodings: tuple[int, ...]) -> Converter:
+        return self._converter_of(zip(self._slots, map(Encoding, encodings), strict=True))
+
+    def _converter_of(self, fields: Iterable[tuple[Slot, Encoding]]) -> Converter:
+        sources = {
+            slot.name: Source(field, self._text if own == Encoding.TEXT else own, self._separator)
+            for field, (slot, own) in enumerate(fields)
+        }
+        return Converter(self._spec, "predict", sources)
 
 
 def _by_type(family: Sequence[int], types: Any) -> list[tuple[int, ...]]:
