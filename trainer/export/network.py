@@ -64,8 +64,11 @@ def to_onnx(model: LoadedModel) -> Network:
         ]
         for end in (net.inputs, outputs)
     ]
+    # The runtime warns of a constant that nothing reads, such as batch norm's count of steps.
+    read = {name for node in net.nodes for name in node.input}
+    constants = [constant for constant in net.constants if constant.name in read]
     proto = onnx.helper.make_model(
-        onnx.helper.make_graph(net.nodes, "slotrain", ends[0], ends[1], net.constants),
+        onnx.helper.make_graph(net.nodes, "slotrain", ends[0], ends[1], constants),
         opset_imports=[onnx.helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="slotrain",
