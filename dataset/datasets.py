@@ -33,6 +33,9 @@ _FIXED_SETTINGS = {
 }
 
 
+SETTINGS = (*_COUNTS, "use_var", *_SPEC_SETTINGS, *_IDLE_SETTINGS, *_FIXED_SETTINGS)
+
+
 def count_of(name: str, value: Any) -> int:
     """A setting that must be a whole number from 1."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
@@ -86,7 +89,7 @@ class Dataset:
                 default, remedy = _FIXED_SETTINGS[name]
                 if value != default:
                     raise InputError(f"{name} is not supported; {remedy}")
-            elif name not in _IDLE_SETTINGS:
+            elif name not in SETTINGS:
                 choices = suggest(name, (*_COUNTS, "use_var", *_SPEC_SETTINGS))
                 raise InputError(f"a dataset has no setting {name}; {choices}")
         if slots:

@@ -1,0 +1,115 @@
+"""The public Python names, as the code has them now."""
+
+import ast
+import inspect
+import re
+import textwrap
+
+from pydantic import BaseModel
+
+import slotrain
+from slotrain import dataset, nn, pserver
+from slotrain.dataset import compat, datasets, loaders
+from slotrain.pserver import records, store
+from slotrain.pserver.snapshots import transfer
+from slotrain.trainer.graph.ops import lookup, shuffle_batch
+from tests.promises.schemas import keys_of
+
+MODULES = {
+    "slotrain": slotrain,
+    "slotrain.nn": nn,
+    "slotrain.dataset": dataset,
+    "slotrain.dataset.compat": compat,
+    "slotrain.pserver": pserver,
+}
+#: Users get these from public calls. Their members are public, but not their names.
+RETURNED = {
+    "<DataLoader.from_generator>": loaders.GeneratorLoader,
+    "<py_reader>": compat.PyReader,
+    "<py_reader.queue>": loaders.FeedQueue,
+    "<Inputs.sequence>": lookup.History,
+    "<shuffle_batch>": shuffle_batch.Shuffled,
+    "<Parameters.connect>": store.Store,
+    "<Parameters.connect.exchange>": store.Pending,
+    "<Parameters.connect.exchange.wait>": store.Receipt,
+    "<Parameters.load>": transfer.Loaded,
+    "<Parameters.stats>": records.TableStats,
+}
+#: Only slotrain makes these.
+NOT_CONSTRUCTED = (dataset.Batch, nn.Inputs, nn.Tensor, *RETURNED.values())
+#: Members that other modules of slotrain need, and that may change in any release.
+INTERNAL = {
+    "Batch": "dense empty extras full_offsets key_count keys labels layout offsets size_bytes"
+    " slice take weights",
+    "Dataset": "feed layout spec",
+    "FeedQueue": "current",
+    "GeneratorLoader": "joined",
+    "Loader": "layout",
+    "Slot": "holds_integers makes_key needs_fitting",
+    "Store": "overlaps",
+    "StoreError": "status",
+}
+#: Of the members with an underscore, the public ones.
+_SPECIAL = re.compile(
+    "_init_distributed_settings"
+    "|__(call|iter|getitem|enter|exit|r?add|r?sub|r?mul|r?truediv|neg|abs|pow|[gl][te])__"
+)
+
+
+def python_names():
+    for prefix, module in MODULES.items():
+        for name in module.__all__:
+            yield from _entries(f"{prefix}.{name}", getattr(module, name))
+    for name, kind in RETURNED.items():
+        yield from _entries(name, kind)
+    for setting in datasets.SETTINGS:
+        yield f"dataset setting {setting}", []
+
+
+def _entries(name, value):
+    if not inspect.isclass(value):
+        yield name, [_signature(value)] if callable(value) else []
+    elif issubclass(value, BaseModel):
+        yield name, []
+        yield from keys_of(f"{name}.", value)
+    else:
+        facts = []
+        if issubclass(value, Exception):
+            facts = [f"extends {base.__name__}" for base in value.__mro__[1:-3]]
+        elif value is dataset.Slot:  # The order of its other settings is no promise.
+            facts = [_signature(value).replace(" transform=", " *, transform=")]
+        elif value not in NOT_CONSTRUCTED:
+            facts = [_signature(value)]
+        if issubclass(value, tuple):
+            facts.append(f"unpacks to {', '.join(value._fields)}")
+        yield name, facts
+        for member in sorted(_members(value)):
+            found = inspect.getattr_static(value, member, None)
+            if isinstance(found, staticmethod | classmethod):
+                yield f"{name}.{member}", [_signature(getattr(value, member))]
+            else:
+                yield f"{name}.{member}", [_signature(found, 1)] if callable(found) else []
+
+
+def _members(kind):
+    own = [base for base in kind.__mro__ if base.__module__.startswith("slotrain")]
+    names = set()
+    for base in own:
+        names |= {*vars(base), *inspect.get_annotations(base), *_assigned(base)}
+    names = {name for name in names if name[0] != "_" or _SPECIAL.fullmatch(name)}
+    if kind is nn.Tensor:  # Its `==` is an op, and its `__iter__` only refuses.
+        names = names - {"__iter__"} | ({"__eq__", "__ne__"} & set(vars(kind)))
+    return names - {name for base in own for name in INTERNAL.get(base.__name__, "").split()}
+
+
+def _assigned(kind):
+    """The attributes that its methods set on `self`."""
+    for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kind)))):
+        match node:
+            case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                yield name
+
+
+def _signature(function, skipped=0):
+    parameters = list(inspect.signature(function).parameters.values())[skipped:]
+    return str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters]))
