@@ -170,6 +170,11 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
     )
 
 
+def weights_of(batch: Batch) -> F32:
+    """Each row's weight, which is 1 where there is no weight slot."""
+    return np.ones(batch.rows, np.float32) if batch.weights is None else batch.weights
+
+
 def with_slots_of(batch: Batch, donor: Batch, names: Collection[str]) -> Batch:
     """A copy in which the named slots come from another batch of as many rows."""
     layout = batch.layout

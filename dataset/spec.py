@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from slotrain.dataset.formats import FORMATS, format_class
+from slotrain.dataset.formats import format_class, format_names, is_format
 from slotrain.dataset.limits import ROW_NUMBERS_MAX, SLOTS_MAX
 from slotrain.dataset.slots import Layout, Slot, expand
 from slotrain.errors import suggest
@@ -50,15 +50,15 @@ class DataSpec(BaseModel):
     def _supply_built_in_slots(cls, given: Any) -> Any:
         if isinstance(given, dict) and not given.get("slots"):
             name = given.get("format")
-            if isinstance(name, str) and name in FORMATS:
+            if isinstance(name, str) and is_format(name):
                 return {**given, "slots": format_class(name).built_in_slots}
         return given
 
     @field_validator("format")
     @classmethod
     def _known_format(cls, name: str) -> str:
-        if name not in FORMATS:
-            raise ValueError(f"there is no format {name}; {suggest(name, FORMATS)}")
+        if not is_format(name):
+            raise ValueError(f"there is no format {name}; {suggest(name, format_names())}")
         return name
 
     @field_validator("slots")

@@ -28,7 +28,7 @@ class _Settings(pydantic.BaseModel):
 class RowOptimizerConfig(_Settings):
     """How a row learns from its gradient. A setting that the optimizer lacks is None."""
 
-    name: Literal["rowwise_adagrad", "adagrad", "adam", "sgd", "ftrl"] = "rowwise_adagrad"
+    name: Literal[*OPTIMIZER_SETTINGS] = "rowwise_adagrad"  # type: ignore[valid-type]
     lr: float = Field(default=0.05, ge=0, le=_HUGE, description="The learning rate.")
     l2: float = Field(
         default=0.0, ge=0, le=_HUGE, description="Weight decay of the rows in a step."

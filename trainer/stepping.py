@@ -1,6 +1,5 @@
 """Training from Python, one step at a time, with the workers and the tables that jobs use."""
 
-import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -12,10 +11,9 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from slotrain._native import F32
-from slotrain.dataset.arrays import batch_of_columns
 from slotrain.dataset.batch import Batch, concatenate
 from slotrain.dataset.datasets import Dataset, slots_of
-from slotrain.dataset.devices import gpu_of, on_host
+from slotrain.dataset.devices import gpu_of
 from slotrain.dataset.loaders import DatasetLoader, Loader, Places, places_of
 from slotrain.dataset.position import Position
 from slotrain.dataset.share import Step
@@ -25,6 +23,7 @@ from slotrain.errors import InputError, suggest
 from slotrain.pserver.config import RowOptimizerConfig, StoreConfig, TableConfig, TableSettings
 from slotrain.pserver.snapshots.folder import Folder
 from slotrain.trainer.devices import local_parameters, new_worker
+from slotrain.trainer.given_rows import Rows, batches_of, columns_of
 from slotrain.trainer.graph.plan import parameter_offsets
 from slotrain.trainer.graph.trace import trace
 from slotrain.trainer.job.model_function import arguments_schema
@@ -36,8 +35,6 @@ from slotrain.trainer.optimizer import Optimizer, Schedule
 from slotrain.trainer.saved import Description, save_model
 from slotrain.trainer.worker import Recipe, Worker
 
-#: A loader's step, one batch, or arrays by slot name.
-Rows: TypeAlias = Sequence[Batch] | Batch | Mapping[str, Any]
 #: A section of a job file, or just its `name`.
 Section: TypeAlias = Mapping[str, Any] | str
 _Settings = TypeVar("_Settings", bound=BaseModel)
@@ -104,7 +101,7 @@ class Trainer:
 
     def step(self, rows: Rows, fetch: Sequence[str] = ()) -> dict[str, Any]:
         """Train one step. Returns its `loss` and the fetched tensors, from before the update."""
-        batches = self._batches(rows, labelled=True)
+        batches = batches_of(rows, self._layout, labelled=True)
         names, total = self._fetchable(fetch), sum(batch.rows for batch in batches)
         if not total:
             raise InputError("a step needs at least one row")
@@ -123,7 +120,7 @@ class Trainer:
     def infer(self, rows: Rows, fetch: Sequence[str] = ()) -> dict[str, Any]:
         """The scores and the fetched tensors, with no dropout and no update. Needs no labels."""
         names, scorer = self._fetchable(fetch), self._workers[0].scorer
-        scorer.logits(concatenate(self._batches(rows, labelled=False)))
+        scorer.logits(concatenate(batches_of(rows, self._layout, labelled=False)))
         return {name: self._fetch(name, [(scorer.forward, 1)]) for name in [*self._scored, *names]}
 
     def train_from_dataset(self, dataset: Dataset) -> Report:
@@ -141,7 +138,9 @@ class Trainer:
         """Measure the model on every row, and change nothing. `group_by` adds GAUC."""
         measuring = Measuring.of(self._layout, self._graph.logits, group_by=group_by)
         steps = DatasetLoader(dataset, self._places, drop_last=False)
-        batches = (batch for step in steps for batch in self._batches(step, labelled=True))
+        batches = (
+            batch for step in steps for batch in batches_of(step, self._layout, labelled=True)
+        )
         return self._workers[0].scorer.measure(batches, measuring).report()
 
     def get_parameters(self) -> dict[str, F32]:
@@ -161,7 +160,7 @@ class Trainer:
         default to the dataset's, if the trainer was built from one.
         """
         spec, target = _settings(DataSpec, "data", self._data | data), Folder(folder)
-        if _columns(spec.layout) != _columns(self._layout):
+        if columns_of(spec.layout) != columns_of(self._layout):
             raise InputError("data.slots: they must be the slots that the model was trained on")
         if target.files():
             raise InputError(f"{target} already holds files; choose a new folder")
@@ -221,23 +220,6 @@ class Trainer:
             return np.concatenate([computed.value(node) for computed, _ in parts])
         return np.asarray(sum(computed.value(node) * share for computed, share in parts))
 
-    def _batches(self, rows: Rows, labelled: bool) -> list[Batch]:
-        if isinstance(rows, Mapping):
-            needed = [
-                s for s in self._layout.slots if s.kind in ("sparse", "dense") or s.name in rows
-            ]
-            needed = [slot for slot in needed if slot.kind != "skip"]
-            if raw := next((slot for slot in needed if slot.transform), None):
-                raise InputError(
-                    f"slot {raw.name}: arrays would bypass its {raw.transform}; give a dataset's "
-                    "batches, or save the model and score raw values with Predictor"
-                )
-            rows = batch_of_columns(Layout(needed), rows)
-        batches = [rows] if isinstance(rows, Batch) else rows
-        if not isinstance(batches, Sequence) or {isinstance(b, Batch) for b in batches} != {True}:
-            raise InputError("give a loader's step, a batch, or a dict of arrays by slot name")
-        return [_filled(_checked(on_host(batch), self._layout, labelled)) for batch in batches]
-
 
 def _settings(kind: type[_Settings], argument: str, given: Section) -> _Settings:
     try:
@@ -249,51 +231,3 @@ def _settings(kind: type[_Settings], argument: str, given: Section) -> _Settings
             known = [field.alias or name for name, field in kind.model_fields.items()]
             cause = f"there is no such setting; {suggest(str(fault['loc'][0]), known)}"
         raise InputError(f"{'.'.join(map(str, [argument, *fault['loc']]))}: {cause}") from None
-
-
-def _checked(batch: Batch, layout: Layout, labelled: bool) -> Batch:
-    """Kernels trust a batch's shape, and loaders deliver labels as they were written."""
-    if batch.layout is not layout:
-        for given, wanted in zip(_columns(batch.layout), _columns(layout), strict=True):
-            if given != wanted and (labelled or wanted[0] in ("sparse", "dense")):
-                kind, found, expected = (
-                    wanted[0],
-                    *(", ".join(c[1]) or "none" for c in (given, wanted)),
-                )
-                raise InputError(
-                    f"the model's {kind} slots are {expected}, but the batch has {found}"
-                )
-    if not labelled and _columns(batch.layout) != _columns(layout):
-        unknown = np.full((batch.rows, len(layout.labels)), np.nan, np.float32)
-        weights = np.ones(batch.rows, np.float32) if layout.weight else None
-        return dataclasses.replace(batch, layout=layout, labels=unknown, weights=weights)
-    for slot, labels in zip(layout.labels if labelled else (), batch.labels.T, strict=False):
-        if slot.continuous:
-            good, rule = np.isfinite(labels), "finite"
-        elif slot.classes:
-            good = (labels >= 0) & (labels < slot.classes) & (labels == labels.round())
-            rule = f"a whole number from 0 to {slot.classes - 1}"
-        else:
-            good, rule = (labels >= 0) & (labels <= 1), "from 0 to 1, unless it has `classes`"
-        if not good.all():
-            raise InputError(f"the label {slot.name} is {labels[~good][0]:g}; it must be {rule}")
-    if labelled and batch.weights is not None and not (batch.weights >= 0).all():
-        raise InputError(f"a row's weight is {batch.weights.min():g}; it must be at least 0")
-    return batch
-
-
-def _filled(batch: Batch) -> Batch:
-    """A missing dense value is 0, as it is for jobs and for the saved model."""
-    missing = np.isnan(batch.dense)
-    if not missing.any():
-        return batch
-    return dataclasses.replace(batch, dense=np.where(missing, np.float32(0), batch.dense))
-
-
-def _columns(layout: Layout) -> list[tuple[str, list[str]]]:
-    return [
-        ("sparse", [slot.name for slot in layout.sparse]),
-        ("dense", [f"{slot.name}[{slot.width}]" for slot in layout.dense]),
-        ("label", [slot.name for slot in layout.labels]),
-        ("weight", [layout.weight.name] if layout.weight else []),
-    ]

@@ -13,7 +13,7 @@ import typer.main
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 
 from slotrain import run_job
-from slotrain.dataset.formats import FORMATS
+from slotrain.dataset.formats import format_names
 from slotrain.proto import pserver_pb2
 from slotrain.pserver.config import OPTIMIZER_SETTINGS
 from slotrain.trainer import models
@@ -42,7 +42,7 @@ def commands():
 
 
 def job_keys():
-    named = {"data.format": FORMATS, "model.name": models.NAMES}
+    named = {"data.format": format_names(), "model.name": models.NAMES}
     yield "job", []
     for key, facts in keys_of("", Job):
         yield f"job {key}", facts + [json.dumps(name) for name in named.get(key, ())]

@@ -7,7 +7,6 @@ import secrets
 import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from unittest import mock
@@ -15,6 +14,7 @@ from unittest import mock
 import psutil
 
 from slotrain.errors import SlotrainError
+from slotrain.trainer.job.interrupts import signals_to
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _EXIT_WAIT_S = 5
@@ -152,16 +152,10 @@ def _sigterm_kept() -> contextlib.AbstractContextManager[object]:
 @contextlib.contextmanager
 def _signals_held() -> Iterator[None]:
     """Interrupted as it starts, Ray may swallow the interrupt or lose track of a process."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
     held: list[int] = []
-    numbers = signal.SIGINT, signal.SIGTERM
-    before = [signal.signal(number, lambda number, _: held.append(number)) for number in numbers]
     try:
-        yield
+        with signals_to(lambda number, _: held.append(number)):
+            yield
     finally:
-        for number, handler in zip(numbers, before, strict=True):
-            signal.signal(number, handler or signal.SIG_DFL)
         for caught in held[:1]:
             signal.raise_signal(caught)

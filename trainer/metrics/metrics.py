@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotrain._native import F32, F64
-from slotrain.dataset.batch import Batch, Ragged
+from slotrain.dataset.batch import Batch, Ragged, weights_of
 from slotrain.dataset.slots import Layout, Slot
 from slotrain.errors import InputError, suggest
 from slotrain.trainer.metrics.grouped import grouped_auc
@@ -60,7 +60,7 @@ class Metrics:
 
     def add(self, batch: Batch, logits: Mapping[str, F32], loss: float | None = None) -> None:
         self.count(batch.rows, loss)
-        weights = np.ones(batch.rows, np.float32) if batch.weights is None else batch.weights
+        weights = weights_of(batch)
         if self._measuring.negative_weight != 1:
             thinned = batch.labels[:, 0] == 0
             weights = np.where(thinned, weights * self._measuring.negative_weight, weights)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from slotrain.dataset.batch import Batch, Ragged, join_columns, offsets_of
+from slotrain.dataset.batch import Batch, Ragged, join_columns, offsets_of, weights_of
 from slotrain.dataset.formats.arrow import is_list
 from slotrain.dataset.formats.base import column_name
 from slotrain.dataset.formats.convert import key_of_text
@@ -50,7 +50,7 @@ class ByValue:
             keys, first = np.unique(values.values, return_index=True)
             self._examples.append((keys, batch[self._cell][_rows_of(values)[first]]))
         name = self._label.name
-        weights = np.ones(batch.rows, np.float32) if batch.weights is None else batch.weights.copy()
+        weights = weights_of(batch).copy()
         logits = self._model.logits(batch)[name]
         self._columns.append((values, logits, batch[name][:, 0].copy(), weights))
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from slotrain.dataset.batch import Batch, concatenate, with_slots_of
+from slotrain.dataset.batch import Batch, concatenate, weights_of, with_slots_of
 from slotrain.trainer.metrics.labels import LabelMetrics, Report
 from slotrain.trainer.metrics.metrics import EXACT_BINS
 from slotrain.trainer.serving.loaded import LoadedModel
@@ -58,6 +58,6 @@ class Importance:
         for start in range(0, sample.rows, _PIECE_ROWS):
             stop = min(start + _PIECE_ROWS, sample.rows)
             piece = with_slots_of(sample.slice(start, stop), donor.slice(start, stop), shuffled)
-            weights = np.ones(piece.rows, np.float32) if piece.weights is None else piece.weights
+            weights = weights_of(piece)
             metrics.add(self._model.logits(piece)[name], piece[name][:, 0].copy(), weights)
         return metrics.report()

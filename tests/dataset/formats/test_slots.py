@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from slotrain.dataset.chunks import list_chunks, warm_up
-from slotrain.dataset.formats import FORMATS
+from slotrain.dataset.formats import format_names
 from slotrain.dataset.slots import Slot
 from slotrain.dataset.spec import DataSpec
 from slotrain.dataset.transforms import fit_transforms
@@ -148,7 +148,7 @@ def test_times_equal_datetime(write, transform):
     assert len(column(write, wrong, transform=transform).rejected) == len(wrong)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", format_names())
 def test_warm_up_loads_every_kernel(name):
     from slotrain.dataset.formats.kernel import read_values
 

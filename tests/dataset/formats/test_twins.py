@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from slotrain.dataset import lines
-from slotrain.dataset.formats import FORMATS, base, multislot
+from slotrain.dataset.formats import base, format_names, multislot
 from slotrain.dataset.formats.convert import key_of_text
 from tests.support.parsing import CUTTERS, category_key, read, read_plainly, spec_of
 
@@ -73,7 +73,7 @@ def damaged(rng, line):
 
 
 def test_every_text_format_has_a_twin():
-    assert {*CUTTERS, "parquet"} == set(FORMATS)
+    assert {*CUTTERS, "parquet"} == set(format_names())
 
 
 @pytest.mark.parametrize("seed", range(4))
