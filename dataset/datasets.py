@@ -16,7 +16,7 @@ from slotrain.dataset.plan import MemoryPlan, SlotShuffle
 from slotrain.dataset.slots import Layout, Slot
 from slotrain.dataset.spec import DataSpec
 from slotrain.dataset.threads import Pool
-from slotrain.errors import InputError, suggest
+from slotrain.errors import InputError, first_fault, suggest
 
 _COUNTS = ("batch_size", "thread_num", "queue_num")
 _SPEC_SETTINGS = tuple(name for name in DataSpec.model_fields if name != "slots")
@@ -129,9 +129,7 @@ def _spec(slots: Sequence[Slot], options: dict[str, Any]) -> DataSpec:
     try:
         return DataSpec(slots=tuple(slots), **options)
     except ValidationError as error:
-        fault = error.errors()[0]
-        place = "".join(f"{part}: " for part in fault["loc"][:1])
-        raise InputError(place + fault["msg"].removeprefix("Value error, ")) from None
+        raise InputError(": ".join(filter(None, first_fault(error)))) from None
 
 
 class QueueDataset(Dataset):

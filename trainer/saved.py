@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from slotrain._native import F32
 from slotrain.dataset.spec import DataSpec
-from slotrain.errors import InputError
+from slotrain.errors import InputError, first_fault
 from slotrain.pserver.parameters import Parameters
 from slotrain.pserver.snapshots.folder import Folder, UnreadableError
 from slotrain.pserver.snapshots.manifest import Manifest
@@ -118,8 +118,7 @@ def _description(content: dict[str, Any], place: str) -> Description:
             *(content[name] for name in ("model", "logit_shifts", "group_by", "lineage")),
         )
     except ValidationError as error:
-        first = error.errors()[0]
-        cause = f"{'.'.join(map(str, ['data', *first['loc']]))}: {first['msg']}"
+        cause = ": ".join(first_fault(error, "data"))
     except (InputError, TypeError) as error:
         cause = str(error)
     raise UnreadableError(f"{place} needs a newer slotrain: {cause}")

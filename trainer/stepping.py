@@ -19,7 +19,7 @@ from slotrain.dataset.position import Position
 from slotrain.dataset.share import Step
 from slotrain.dataset.slots import Layout, Slot, expand
 from slotrain.dataset.spec import DataSpec
-from slotrain.errors import InputError, suggest
+from slotrain.errors import InputError, first_fault, suggest
 from slotrain.pserver.config import RowOptimizerConfig, StoreConfig, TableConfig, TableSettings
 from slotrain.pserver.snapshots.folder import Folder
 from slotrain.trainer.devices import local_parameters, new_worker
@@ -225,9 +225,8 @@ def _settings(kind: type[_Settings], argument: str, given: Section) -> _Settings
     try:
         return kind.model_validate({"name": given} if isinstance(given, str) else given)
     except ValidationError as error:
-        fault = error.errors()[0]
-        cause = fault["msg"].removeprefix("Value error, ")
-        if fault["type"] == "extra_forbidden":
+        key, cause = first_fault(error, argument)
+        if (fault := error.errors()[0])["type"] == "extra_forbidden":
             known = [field.alias or name for name, field in kind.model_fields.items()]
             cause = f"there is no such setting; {suggest(str(fault['loc'][0]), known)}"
-        raise InputError(f"{'.'.join(map(str, [argument, *fault['loc']]))}: {cause}") from None
+        raise InputError(f"{key}: {cause}") from None

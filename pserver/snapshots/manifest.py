@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import Field
 
-from slotrain.errors import InputError
+from slotrain.errors import InputError, first_fault
 from slotrain.pserver.snapshots.folder import Folder
 from slotrain.pserver.snapshots.versions import Format, checksum
 
@@ -91,6 +91,5 @@ class Manifest(_Entry):
         try:
             return cls.model_validate(FORMAT.read(folder, MANIFEST))
         except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            field = ".".join(map(str, first["loc"]))
-            raise InputError(f"{folder}/{MANIFEST} is damaged: {field}: {first['msg']}") from None
+            key, cause = first_fault(error)
+            raise InputError(f"{folder}/{MANIFEST} is damaged: {key}: {cause}") from None

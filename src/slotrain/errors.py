@@ -2,6 +2,10 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class SlotrainError(Exception):
@@ -20,3 +24,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
         return f"did you mean {nearest[0]}?"
     more = f" and {len(names) - 20} more" if len(names) > 20 else ""
     return f"choose from {', '.join(names[:20])}{more}" if names else "there is none to choose"
+
+
+def first_fault(error: "ValidationError", *section: str) -> tuple[str, str]:
+    """The dotted key and the cause of the first thing that pydantic refused."""
+    fault = error.errors()[0]
+    return ".".join(map(str, [*section, *fault["loc"]])), fault["msg"].removeprefix("Value error, ")

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from slotrain.dataset.sources import list_files
-from slotrain.errors import InputError
+from slotrain.errors import InputError, first_fault
 from slotrain.pserver.snapshots.folder import Folder
 from slotrain.trainer.job.spec import Job
 
@@ -60,7 +60,7 @@ def _settings(identity: Mapping[str, Any]) -> dict[str, Any]:
     try:
         job = Job.model_validate(identity["job"])
     except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
+        key = first_fault(error)[0]
         raise InputError(
             f"the run in output has a {key} that this slotrain does not know; upgrade slotrain"
         ) from None
