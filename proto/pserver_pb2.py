@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cslotrain/proto/pserver.proto\x12\x13slotrain.pserver.v1\"\x06\n\x04\x44one\"C\n\x0bOpenRequest\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x0f\n\x07servers\x18\x03 \x01(\r\"\x1d\n\tOpenReply\x12\x10\n\x08store_id\x18\x01 \x01(\t\"&\n\x04Keys\x12\x0e\n\x06values\x18\x01 \x01(\x0c\x12\x0e\n\x06starts\x18\x02 \x01(\x0c\"\xd3\x01\n\x04Push\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x0c\n\x04part\x18\x03 \x01(\x03\x12\'\n\x04keys\x18\x04 \x01(\x0b\x32\x19.slotrain.pserver.v1.Keys\x12\x11\n\tgradients\x18\x05 \x01(\x0c\x12\r\n\x05shows\x18\x06 \x01(\x0c\x12\x0e\n\x06\x63licks\x18\x07 \x01(\x0c\x12\x15\n\x08lr_scale\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05\x64\x65nse\x18\t \x01(\x0cH\x01\x88\x01\x01\x42\x0b\n\t_lr_scaleB\x08\n\x06_dense\"A\n\x04Pull\x12\'\n\x04keys\x18\x01 \x01(\x0b\x32\x19.slotrain.pserver.v1.Keys\x12\x10\n\x08training\x18\x02 \x01(\x08\"s\n\x0f\x45xchangeRequest\x12\'\n\x04push\x18\x01 \x01(\x0b\x32\x19.slotrain.pserver.v1.Push\x12\'\n\x04pull\x18\x02 \x01(\x0b\x32\x19.slotrain.pserver.v1.Pull\x12\x0e\n\x06worker\x18\x03 \x01(\x06\"]\n\rExchangeReply\x12\x0c\n\x04rows\x18\x01 \x01(\x0c\x12\r\n\x05\x64\x65nse\x18\x02 \x01(\x0c\x12\x0f\n\x07version\x18\x03 \x01(\x03\x12\x0f\n\x07missing\x18\x04 \x01(\x03\x12\r\n\x05sweep\x18\x05 \x01(\x03\"2\n\x0eStartAtRequest\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x12\x0c\n\x04step\x18\x02 \x01(\x03\"\x1e\n\x0c\x41\x62ortRequest\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x18\n\x05\x44\x65nse\x12\x0f\n\x07weights\x18\x01 \x01(\x0c\"\xa4\x01\n\x06\x43\x65nsus\x12\r\n\x05steps\x18\x01 \x01(\x03\x12\x31\n\x06tables\x18\x02 \x03(\x0b\x32!.slotrain.pserver.v1.Census.Table\x1aX\n\x05Table\x12\x0c\n\x04keys\x18\x01 \x01(\x03\x12\x10\n\x08\x61\x64mitted\x18\x02 \x01(\x03\x12\x0f\n\x07waiting\x18\x03 \x01(\x03\x12\x0f\n\x07\x65victed\x18\x04 \x01(\x03\x12\r\n\x05\x62ytes\x18\x05 \x01(\x03\"+\n\tSelection\x12\r\n\x05table\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\x08\"(\n\x07Records\x12\x0e\n\x06hashes\x18\x01 \x01(\x0c\x12\r\n\x05\x63\x65lls\x18\x02 \x01(\x0c\"`\n\rExportRequest\x12\x31\n\tselection\x18\x01 \x01(\x0b\x32\x1e.slotrain.pserver.v1.Selection\x12\x0c\n\x04\x62its\x18\x02 \x01(\r\x12\x0e\n\x06number\x18\x03 \x01(\x04\"\x83\x01\n\rInsertRequest\x12\x31\n\tselection\x18\x01 \x01(\x0b\x32\x1e.slotrain.pserver.v1.Selection\x12-\n\x07records\x18\x02 \x01(\x0b\x32\x1c.slotrain.pserver.v1.Records\x12\x10\n\x08\x65xpected\x18\x03 \x01(\x04\"*\n\x05Sweep\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x12\r\n\x05steps\x18\x02 \x01(\x03\"z\n\x0bRankRequest\x12)\n\x05sweep\x18\x01 \x01(\x0b\x32\x1a.slotrain.pserver.v1.Sweep\x12\x31\n\tselection\x18\x02 \x01(\x0b\x32\x1e.slotrain.pserver.v1.Selection\x12\r\n\x05\x63ount\x18\x03 \x01(\r\"\x16\n\x05Ranks\x12\r\n\x05pairs\x18\x01 \x01(\x0c\"}\n\rRemoveRequest\x12)\n\x05sweep\x18\x01 \x01(\x0b\x32\x1a.slotrain.pserver.v1.Sweep\x12\x31\n\tselection\x18\x02 \x01(\x0b\x32\x1e.slotrain.pserver.v1.Selection\x12\x0e\n\x06hashes\x18\x03 \x01(\x0c\"(\n\x05Piece\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x32\xbd\x08\n\x0fParameterServer\x12H\n\x04Open\x12 .slotrain.pserver.v1.OpenRequest\x1a\x1e.slotrain.pserver.v1.OpenReply\x12T\n\x08\x45xchange\x12$.slotrain.pserver.v1.ExchangeRequest\x1a\".slotrain.pserver.v1.ExchangeReply\x12I\n\x07StartAt\x12#.slotrain.pserver.v1.StartAtRequest\x1a\x19.slotrain.pserver.v1.Done\x12\x45\n\x05\x41\x62ort\x12!.slotrain.pserver.v1.AbortRequest\x1a\x19.slotrain.pserver.v1.Done\x12\x41\n\x08SetDense\x12\x1a.slotrain.pserver.v1.Dense\x1a\x19.slotrain.pserver.v1.Done\x12\x41\n\x08GetDense\x12\x19.slotrain.pserver.v1.Done\x1a\x1a.slotrain.pserver.v1.Dense\x12?\n\x05\x43ount\x12\x19.slotrain.pserver.v1.Done\x1a\x1b.slotrain.pserver.v1.Census\x12?\n\x05\x43lear\x12\x1b.slotrain.pserver.v1.Census\x1a\x19.slotrain.pserver.v1.Done\x12J\n\x06\x45xport\x12\".slotrain.pserver.v1.ExportRequest\x1a\x1c.slotrain.pserver.v1.Records\x12G\n\x06Insert\x12\".slotrain.pserver.v1.InsertRequest\x1a\x19.slotrain.pserver.v1.Done\x12\x41\n\x06\x45xpire\x12\x1a.slotrain.pserver.v1.Sweep\x1a\x1b.slotrain.pserver.v1.Census\x12\x44\n\x04Rank\x12 .slotrain.pserver.v1.RankRequest\x1a\x1a.slotrain.pserver.v1.Ranks\x12G\n\x06Remove\x12\".slotrain.pserver.v1.RemoveRequest\x1a\x19.slotrain.pserver.v1.Done\x12\x41\n\x08\x45ndSweep\x12\x1a.slotrain.pserver.v1.Sweep\x1a\x19.slotrain.pserver.v1.Done\x12\x46\n\x08InPieces\x12\x1a.slotrain.pserver.v1.Piece\x1a\x1a.slotrain.pserver.v1.Piece(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cslotrain/proto/pserver.proto\x12\x13slotrain.pserver.v1\"\x06\n\x04\x44one\"C\n\x0bOpenRequest\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x0f\n\x07servers\x18\x03 \x01(\r\"\x1d\n\tOpenReply\x12\x10\n\x08store_id\x18\x01 \x01(\t\"&\n\x04Keys\x12\x0e\n\x06values\x18\x01 \x01(\x0c\x12\x0e\n\x06starts\x18\x02 \x01(\x0c\"\xd3\x01\n\x04Push\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x0c\n\x04part\x18\x03 \x01(\x03\x12\'\n\x04keys\x18\x04 \x01(\x0b\x32\x19.slotrain.pserver.v1.Keys\x12\x11\n\tgradients\x18\x05 \x01(\x0c\x12\r\n\x05shows\x18\x06 \x01(\x0c\x12\x0e\n\x06\x63licks\x18\x07 \x01(\x0c\x12\x15\n\x08lr_scale\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05\x64\x65nse\x18\t \x01(\x0cH\x01\x88\x01\x01\x42\x0b\n\t_lr_scaleB\x08\n\x06_dense\"A\n\x04Pull\x12\'\n\x04keys\x18\x01 \x01(\x0b\x32\x19.slotrain.pserver.v1.Keys\x12\x10\n\x08training\x18\x02 \x01(\x08\"s\n\x0f\x45xchangeRequest\x12\'\n\x04push\x18\x01 \x01(\x0b\x32\x19.slotrain.pserver.v1.Push\x12\'\n\x04pull\x18\x02 \x01(\x0b\x32\x19.slotrain.pserver.v1.Pull\x12\x0e\n\x06worker\x18\x03 \x01(\x06\"\x90\x01\n\rExchangeReply\x12\x0c\n\x04rows\x18\x01 \x01(\x0c\x12\r\n\x05\x64\x65nse\x18\x02 \x01(\x0c\x12\x0f\n\x07version\x18\x03 \x01(\x03\x12\x0f\n\x07missing\x18\x04 \x01(\x03\x12\r\n\x05sweep\x18\x05 \x01(\x03\x12\x11\n\tbarrier_s\x18\x06 \x01(\x01\x12\x0e\n\x06push_s\x18\x07 \x01(\x01\x12\x0e\n\x06pull_s\x18\x08 \x01(\x01\"2\n\x0eStartAtRequest\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x12\x0c\n\x04step\x18\x02 \x01(\x03\"\x1e\n\x0c\x41\x62ortRequest\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x18\n\x05\x44\x65nse\x12\x0f\n\x07weights\x18\x01 \x01(\x0c\"\xa4\x01\n\x06\x43\x65nsus\x12\r\n\x05steps\x18\x01 \x01(\x03\x12\x31\n\x06tables\x18\x02 \x03(\x0b\x32!.slotrain.pserver.v1.Census.Table\x1aX\n\x05Table\x12\x0c\n\x04keys\x18\x01 \x01(\x03\x12\x10\n\x08\x61\x64mitted\x18\x02 \x01(\x03\x12\x0f\n\x07waiting\x18\x03 \x01(\x03\x12\x0f\n\x07\x65victed\x18\x04 \x01(\x03\x12\r\n\x05\x62ytes\x18\x05 \x01(\x03\"+\n\tSelection\x12\r\n\x05table\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\x08\"(\n\x07Records\x12\x0e\n\x06hashes\x18\x01 \x01(\x0c\x12\r\n\x05\x63\x65lls\x18\x02 \x01(\x0c\"`\n\rExportRequest\x12\x31\n\tselection\x18\x01 \x01(\x0b\x32\x1e.slotrain.pserver.v1.Selection\x12\x0c\n\x04\x62its\x18\x02 \x01(\r\x12\x0e\n\x06number\x18\x03 \x01(\x04\"\x83\x01\n\rInsertRequest\x12\x31\n\tselection\x18\x01 \x01(\x0b\x32\x1e.slotrain.pserver.v1.Selection\x12-\n\x07records\x18\x02 \x01(\x0b\x32\x1c.slotrain.pserver.v1.Records\x12\x10\n\x08\x65xpected\x18\x03 \x01(\x04\"*\n\x05Sweep\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x12\r\n\x05steps\x18\x02 \x01(\x03\"z\n\x0bRankRequest\x12)\n\x05sweep\x18\x01 \x01(\x0b\x32\x1a.slotrain.pserver.v1.Sweep\x12\x31\n\tselection\x18\x02 \x01(\x0b\x32\x1e.slotrain.pserver.v1.Selection\x12\r\n\x05\x63ount\x18\x03 \x01(\r\"\x16\n\x05Ranks\x12\r\n\x05pairs\x18\x01 \x01(\x0c\"}\n\rRemoveRequest\x12)\n\x05sweep\x18\x01 \x01(\x0b\x32\x1a.slotrain.pserver.v1.Sweep\x12\x31\n\tselection\x18\x02 \x01(\x0b\x32\x1e.slotrain.pserver.v1.Selection\x12\x0e\n\x06hashes\x18\x03 \x01(\x0c\"(\n\x05Piece\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x32\xbd\x08\n\x0fParameterServer\x12H\n\x04Open\x12 .slotrain.pserver.v1.OpenRequest\x1a\x1e.slotrain.pserver.v1.OpenReply\x12T\n\x08\x45xchange\x12$.slotrain.pserver.v1.ExchangeRequest\x1a\".slotrain.pserver.v1.ExchangeReply\x12I\n\x07StartAt\x12#.slotrain.pserver.v1.StartAtRequest\x1a\x19.slotrain.pserver.v1.Done\x12\x45\n\x05\x41\x62ort\x12!.slotrain.pserver.v1.AbortRequest\x1a\x19.slotrain.pserver.v1.Done\x12\x41\n\x08SetDense\x12\x1a.slotrain.pserver.v1.Dense\x1a\x19.slotrain.pserver.v1.Done\x12\x41\n\x08GetDense\x12\x19.slotrain.pserver.v1.Done\x1a\x1a.slotrain.pserver.v1.Dense\x12?\n\x05\x43ount\x12\x19.slotrain.pserver.v1.Done\x1a\x1b.slotrain.pserver.v1.Census\x12?\n\x05\x43lear\x12\x1b.slotrain.pserver.v1.Census\x1a\x19.slotrain.pserver.v1.Done\x12J\n\x06\x45xport\x12\".slotrain.pserver.v1.ExportRequest\x1a\x1c.slotrain.pserver.v1.Records\x12G\n\x06Insert\x12\".slotrain.pserver.v1.InsertRequest\x1a\x19.slotrain.pserver.v1.Done\x12\x41\n\x06\x45xpire\x12\x1a.slotrain.pserver.v1.Sweep\x1a\x1b.slotrain.pserver.v1.Census\x12\x44\n\x04Rank\x12 .slotrain.pserver.v1.RankRequest\x1a\x1a.slotrain.pserver.v1.Ranks\x12G\n\x06Remove\x12\".slotrain.pserver.v1.RemoveRequest\x1a\x19.slotrain.pserver.v1.Done\x12\x41\n\x08\x45ndSweep\x12\x1a.slotrain.pserver.v1.Sweep\x1a\x19.slotrain.pserver.v1.Done\x12\x46\n\x08InPieces\x12\x1a.slotrain.pserver.v1.Piece\x1a\x1a.slotrain.pserver.v1.Piece(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,36 +45,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PULL']._serialized_end=480
   _globals['_EXCHANGEREQUEST']._serialized_start=482
   _globals['_EXCHANGEREQUEST']._serialized_end=597
-  _globals['_EXCHANGEREPLY']._serialized_start=599
-  _globals['_EXCHANGEREPLY']._serialized_end=692
-  _globals['_STARTATREQUEST']._serialized_start=694
-  _globals['_STARTATREQUEST']._serialized_end=744
-  _globals['_ABORTREQUEST']._serialized_start=746
-  _globals['_ABORTREQUEST']._serialized_end=776
-  _globals['_DENSE']._serialized_start=778
-  _globals['_DENSE']._serialized_end=802
-  _globals['_CENSUS']._serialized_start=805
-  _globals['_CENSUS']._serialized_end=969
-  _globals['_CENSUS_TABLE']._serialized_start=881
-  _globals['_CENSUS_TABLE']._serialized_end=969
-  _globals['_SELECTION']._serialized_start=971
-  _globals['_SELECTION']._serialized_end=1014
-  _globals['_RECORDS']._serialized_start=1016
-  _globals['_RECORDS']._serialized_end=1056
-  _globals['_EXPORTREQUEST']._serialized_start=1058
-  _globals['_EXPORTREQUEST']._serialized_end=1154
-  _globals['_INSERTREQUEST']._serialized_start=1157
-  _globals['_INSERTREQUEST']._serialized_end=1288
-  _globals['_SWEEP']._serialized_start=1290
-  _globals['_SWEEP']._serialized_end=1332
-  _globals['_RANKREQUEST']._serialized_start=1334
-  _globals['_RANKREQUEST']._serialized_end=1456
-  _globals['_RANKS']._serialized_start=1458
-  _globals['_RANKS']._serialized_end=1480
-  _globals['_REMOVEREQUEST']._serialized_start=1482
-  _globals['_REMOVEREQUEST']._serialized_end=1607
-  _globals['_PIECE']._serialized_start=1609
-  _globals['_PIECE']._serialized_end=1649
-  _globals['_PARAMETERSERVER']._serialized_start=1652
-  _globals['_PARAMETERSERVER']._serialized_end=2737
+  _globals['_EXCHANGEREPLY']._serialized_start=600
+  _globals['_EXCHANGEREPLY']._serialized_end=744
+  _globals['_STARTATREQUEST']._serialized_start=746
+  _globals['_STARTATREQUEST']._serialized_end=796
+  _globals['_ABORTREQUEST']._serialized_start=798
+  _globals['_ABORTREQUEST']._serialized_end=828
+  _globals['_DENSE']._serialized_start=830
+  _globals['_DENSE']._serialized_end=854
+  _globals['_CENSUS']._serialized_start=857
+  _globals['_CENSUS']._serialized_end=1021
+  _globals['_CENSUS_TABLE']._serialized_start=933
+  _globals['_CENSUS_TABLE']._serialized_end=1021
+  _globals['_SELECTION']._serialized_start=1023
+  _globals['_SELECTION']._serialized_end=1066
+  _globals['_RECORDS']._serialized_start=1068
+  _globals['_RECORDS']._serialized_end=1108
+  _globals['_EXPORTREQUEST']._serialized_start=1110
+  _globals['_EXPORTREQUEST']._serialized_end=1206
+  _globals['_INSERTREQUEST']._serialized_start=1209
+  _globals['_INSERTREQUEST']._serialized_end=1340
+  _globals['_SWEEP']._serialized_start=1342
+  _globals['_SWEEP']._serialized_end=1384
+  _globals['_RANKREQUEST']._serialized_start=1386
+  _globals['_RANKREQUEST']._serialized_end=1508
+  _globals['_RANKS']._serialized_start=1510
+  _globals['_RANKS']._serialized_end=1532
+  _globals['_REMOVEREQUEST']._serialized_start=1534
+  _globals['_REMOVEREQUEST']._serialized_end=1659
+  _globals['_PIECE']._serialized_start=1661
+  _globals['_PIECE']._serialized_end=1701
+  _globals['_PARAMETERSERVER']._serialized_start=1704
+  _globals['_PARAMETERSERVER']._serialized_end=2789
 # @@protoc_insertion_point(module_scope)

@@ -75,18 +75,24 @@ class ExchangeRequest(_message.Message):
     def __init__(self, push: _Optional[_Union[Push, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., worker: _Optional[int] = ...) -> None: ...
 
 class ExchangeReply(_message.Message):
-    __slots__ = ("rows", "dense", "version", "missing", "sweep")
+    __slots__ = ("rows", "dense", "version", "missing", "sweep", "barrier_s", "push_s", "pull_s")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     DENSE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     SWEEP_FIELD_NUMBER: _ClassVar[int]
+    BARRIER_S_FIELD_NUMBER: _ClassVar[int]
+    PUSH_S_FIELD_NUMBER: _ClassVar[int]
+    PULL_S_FIELD_NUMBER: _ClassVar[int]
     rows: bytes
     dense: bytes
     version: int
     missing: int
     sweep: int
-    def __init__(self, rows: _Optional[bytes] = ..., dense: _Optional[bytes] = ..., version: _Optional[int] = ..., missing: _Optional[int] = ..., sweep: _Optional[int] = ...) -> None: ...
+    barrier_s: float
+    push_s: float
+    pull_s: float
+    def __init__(self, rows: _Optional[bytes] = ..., dense: _Optional[bytes] = ..., version: _Optional[int] = ..., missing: _Optional[int] = ..., sweep: _Optional[int] = ..., barrier_s: _Optional[float] = ..., push_s: _Optional[float] = ..., pull_s: _Optional[float] = ...) -> None: ...
 
 class StartAtRequest(_message.Message):
     __slots__ = ("generation", "step")

@@ -99,9 +99,8 @@ class Shapes:
         if not np.isfinite(dense).all():
             raise BadRequestError("a dense weight is not finite")
 
-    def check_values(self, push: Push) -> None:
-        """Check a push's sizes, and also what the kernel that stages it would."""
-        count, floats = self.check_push(push)
+    def check_values(self, push: Push, count: int, floats: int) -> None:
+        """Check what the kernel that stages a push of these sizes would."""
         shows, dense = push.shows[:count], NO_FLOATS if push.dense is None else push.dense
         arrays = push.gradients[:floats], shows, push.clicks[:count], dense
         if not all(np.isfinite(array).all() for array in arrays) or np.signbit(shows).any():

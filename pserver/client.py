@@ -9,6 +9,7 @@ from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
+from slotrain._native import F32
 from slotrain.errors import InputError
 from slotrain.proto import pserver_pb2 as messages
 from slotrain.pserver import wire
@@ -21,7 +22,7 @@ from slotrain.pserver.parameters import Parameters
 from slotrain.pserver.partition import Outcome, Share, Sweep
 from slotrain.pserver.remote import RemotePartition
 from slotrain.pserver.routing import Route, routes_of
-from slotrain.pserver.store import Pending, Pull, Push, Receipt, Store
+from slotrain.pserver.store import Pending, Pull, Push, Receipt, Store, Timing
 from slotrain.pserver.sweep import sweep
 
 #: An abort does not wait long for a server, which may be the very thing that is lost.
@@ -111,7 +112,7 @@ class _RemoteStore:
         self._threads = ThreadPoolExecutor(len(self._links), "slotrain-exchange")
         self._shapes = Shapes(config.tables, config.dense_size)
         self._widths = np.array([table.width for table in config.tables], np.int64)
-        self._worker = secrets.randbits(64)
+        self._greeting = messages.ExchangeRequest(worker=secrets.randbits(64)).SerializeToString()
         self._closed = False
 
     def exchange(self, push: Push | None, pull: Pull | None) -> Pending:
@@ -127,12 +128,12 @@ class _RemoteStore:
         pushed: Sequence[Route | None] = [None] * servers
         pulled = pushed
         if push is not None:
-            # Checked here, since one server must not apply a push that another refuses.
-            self._shapes.check_values(push)
-            pushed = routes_of(push.keys, self._widths, servers)
+            sizes = self._shapes.check_push(push)
+            if servers > 1:  # One must not apply a push that another refuses.
+                self._shapes.check_values(push, *sizes)
+            pushed = routes_of(push.keys, sizes, self._widths, servers)
         if pull is not None:
-            self._shapes.check_pull(pull)
-            pulled = routes_of(pull.keys, self._widths, servers)
+            pulled = routes_of(pull.keys, self._shapes.check_pull(pull), self._widths, servers)
         calls = []
         for number, link in enumerate(self._links):
             dense = Share(number, servers).dense(self._config.dense_size)
@@ -149,46 +150,40 @@ class _RemoteStore:
         pull: Pull | None,
         pulled: Route | None,
     ) -> Outcome:
-        request = messages.ExchangeRequest(worker=self._worker)
+        parts = [self._greeting]
         dense = None if push is None or push.dense is None else push.dense[own_dense]
         if push and pushed:
-            message = request.push
-            message.generation, message.step, message.part = push.id
-            message.lr_scale = push.lr_scale
-            wire.fill_keys(message.keys, pushed.keys)
-            message.gradients = pushed.rows(push.gradients).tobytes()
-            message.shows = pushed.counts(push.shows).tobytes()
-            message.clicks = pushed.counts(push.clicks).tobytes()
-            if dense is not None:
-                message.dense = dense.tobytes()
+            parts += _push_field(push, pushed, dense)
         if pull and pulled:
-            wire.fill_keys(request.pull.keys, pulled.keys)
-            request.pull.training = pull.training
+            parts += _pull_field(pull, pulled)
+        request = b"".join(parts)
         floats = (pulled.floats if pulled else 0) + (0 if dense is None else len(dense))
         reply = link.call("Exchange", request, 4 * floats + 1024 > wire.MESSAGE_BYTES_MAX)
         if dense is not None:
             dense[:] = wire.array(reply.dense, np.float32, "dense", len(dense))
         if pull and pulled and not reply.sweep:
             pulled.put_rows(wire.array(reply.rows, np.float32, "rows", pulled.floats), pull.rows)
-        return Outcome(reply.version, reply.missing, reply.sweep)
+        timing = Timing(reply.barrier_s, reply.push_s, reply.pull_s)
+        return Outcome(reply.version, reply.missing, reply.sweep, timing)
 
     def _finish(
         self, calls: list[Future[Outcome]], push: Push | None, pull: Pull | None
     ) -> Receipt:
         try:
-            for call in wait(calls, return_when=FIRST_EXCEPTION).done:
+            for call in wait(calls, return_when=FIRST_EXCEPTION).done if calls[1:] else calls:
                 call.result()
         except BaseException as failure:
             # The other calls may be waiting for a step that will never be whole.
             self.interrupt(str(failure))
             wait(calls)
             raise
-        versions, missing, sweeps = zip(*(call.result() for call in calls), strict=True)
+        versions, missing, sweeps, timings = zip(*(call.result() for call in calls), strict=True)
         if push and any(sweeps):
             holders = [RemotePartition(self._config, link) for link in self._links]
             sweep(holders, self._config, Sweep(push.id.generation, max(sweeps)))
             return self._finish(self._start(None, pull), None, pull)
-        return Receipt(min(versions), sum(missing))
+        # The server that waited least for other workers is the one that held this one up.
+        return Receipt(min(versions), sum(missing), min(timings))
 
     def interrupt(self, reason: str) -> None:
         """Fail the exchange in flight. The next one connects anew."""
@@ -199,6 +194,29 @@ class _RemoteStore:
         self._closed = True
         self.interrupt("the store was closed")
         self._threads.shutdown()
+
+
+def _push_field(push: Push, route: Route, dense: F32 | None) -> list[wire.Part]:
+    kind, (generation, step, part) = messages.Push, push.id
+    return wire.field(
+        messages.ExchangeRequest.PUSH_FIELD_NUMBER,
+        kind(
+            generation=generation, step=step, part=part, lr_scale=push.lr_scale
+        ).SerializeToString(),
+        *wire.keys_field(kind.KEYS_FIELD_NUMBER, route.keys),
+        *wire.field(kind.GRADIENTS_FIELD_NUMBER, route.rows(push.gradients)),
+        *wire.field(kind.SHOWS_FIELD_NUMBER, route.counts(push.shows)),
+        *wire.field(kind.CLICKS_FIELD_NUMBER, route.counts(push.clicks)),
+        *(() if dense is None else wire.field(kind.DENSE_FIELD_NUMBER, dense)),
+    )
+
+
+def _pull_field(pull: Pull, route: Route) -> list[wire.Part]:
+    return wire.field(
+        messages.ExchangeRequest.PULL_FIELD_NUMBER,
+        messages.Pull(training=pull.training).SerializeToString(),
+        *wire.keys_field(messages.Pull.KEYS_FIELD_NUMBER, route.keys),
+    )
 
 
 class _Exchange:

@@ -19,8 +19,9 @@ class _EmbeddedStore:
         outcome = partition.exchange(self._channel, push, pull, push.dense if push else None)
         if push and outcome.sweep:
             sweep([partition], partition.config, Sweep(push.id.generation, outcome.sweep))
-            outcome = partition.exchange(self._channel, None, pull, None)
-        return Finished(Receipt(outcome.version, outcome.missing))
+            timing = outcome.timing
+            outcome = partition.exchange(self._channel, None, pull, None)._replace(timing=timing)
+        return Finished(Receipt(outcome.version, outcome.missing, outcome.timing))
 
     def close(self) -> None:
         pass

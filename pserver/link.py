@@ -56,7 +56,8 @@ class Link:
     def call(
         self, method: str, request: Any, large_reply: bool = False, timeout_s: float | None = None
     ) -> Any:
-        content = request.SerializeToString()
+        """The request is a message, or its bytes."""
+        content = request if isinstance(request, bytes) else request.SerializeToString()
         if len(content) > wire.CALL_BYTES_MAX - wire.PIECE_BYTES:
             raise OverBudgetError(
                 f"{len(content):,} bytes are too many for one call to the parameter server at"

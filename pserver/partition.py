@@ -1,5 +1,6 @@
 """One server's share of the parameters, or all of them when embedded. It knows no transport."""
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -12,7 +13,7 @@ from slotrain.pserver.faults import AbortedError, BadRequestError
 from slotrain.pserver.kernels.layout import SHARDS
 from slotrain.pserver.plans import Channel
 from slotrain.pserver.records import LAST_STEP, WEIGHTS, Records, Span, TableStats, span_bits, spans
-from slotrain.pserver.store import Pull, Push
+from slotrain.pserver.store import Pull, Push, Timing
 from slotrain.pserver.tables import Tables
 from slotrain.pserver.turns import NOTHING, STEPS_MAX, AsyncTurns, SyncTurns
 
@@ -45,7 +46,8 @@ class Outcome(NamedTuple):
     version: int
     missing: int
     #: If not 0, the pull was not served: the caller must first run the sweep at these steps.
-    sweep: int = 0
+    sweep: int
+    timing: Timing
 
 
 class Sweep(NamedTuple):
@@ -119,7 +121,8 @@ class Partition:
             channel.stage_pull(tables, pull)
         if push is None or plan is None:
             version = turns.version
-            return Outcome(version, channel.run(tables, NOTHING, NO_FLOATS, pull))
+            missing, _, pull_s = channel.run(tables, NOTHING, NO_FLOATS, pull)
+            return Outcome(version, missing, 0, Timing(pull_s=pull_s))
         if dense_out is None or push.dense is None:
             dense_out = NO_FLOATS
         elif self._alone:
@@ -128,20 +131,22 @@ class Partition:
             dense_out = NO_FLOATS
 
         tables.check_budget()
+        arrived = time.perf_counter()
         update = turns.enter(push, plan)
+        barrier_s = time.perf_counter() - arrived
         try:
             if tables is not self.tables:
                 raise AbortedError(f"the tables were replaced during step {push.id.step}")
             sweep = turns.sweep_after(push.id)
-            missing = channel.run(tables, update, dense_out, None if sweep else pull)
+            missing, *seconds = channel.run(tables, update, dense_out, None if sweep else pull)
         finally:
             turns.leave(push.id, update)
         if sweep and push.id.part != 0:
             if self.config.mode == "sync":
                 turns.await_sweep(push.id)
-            sweep, missing = 0, channel.run(tables, NOTHING, NO_FLOATS, pull)
+            sweep, missing = 0, channel.run(tables, NOTHING, NO_FLOATS, pull)[0]
         tables.check_budget()
-        return Outcome(turns.version, missing, sweep)
+        return Outcome(turns.version, missing, sweep, Timing(barrier_s, *seconds))
 
     def start_at(self, generation: int, step: int) -> None:
         self._turns.start_at(generation, step)

@@ -15,6 +15,8 @@ from slotrain.pserver.tables import Tables
 
 _WIDEST_ROW_WORDS = 4096 // 2
 _CHANNEL_NUMBERS = itertools.count()
+#: The pulled keys that have no row, and the seconds of the push and of the pull.
+Served = tuple[int, float, float]
 
 
 def step_kernels() -> tuple[Any, Any]:
@@ -76,7 +78,7 @@ class Channel:
     def __init__(self, table_count: int, shapes: Shapes, workers: int) -> None:
         self._stage, self._exchange = step_kernels()
         self._shapes = shapes
-        self._pushed, self._pulled = Plan(table_count), Plan(table_count)
+        self._pushed, self._earlier, self._pulled = (Plan(table_count) for _ in range(3))
         self._parts: I64 = np.zeros(workers, np.int64)
         self._parts_address = self._parts.ctypes.data
         self._grow_scratch(0)
@@ -89,9 +91,16 @@ class Channel:
         self._scratch_address = self._scratch.ctypes.data
 
     def stage_push(self, tables: Tables, push: Push) -> Plan:
-        # A push usually has the keys of the last pull, whose plan knows where their rows are.
-        self._pushed, self._pulled = plan, _ = self._pulled, self._pushed
-        plan.fit(push, self._shapes.check_push(push)[0])
+        # A push has the keys of the last pull, or of the one before where pulls overlap steps.
+        # That pull's plan knows where their rows are.
+        count = self._shapes.check_push(push)[0]
+        if self._pulled.count == count:
+            self._pushed, self._pulled = self._pulled, self._pushed
+        else:
+            self._pushed, self._earlier, self._pulled = self._earlier, self._pulled, self._pushed
+        plan = self._pushed
+        plan.fit(push, count)
+        self._pulled.count = 0
         dense = NO_FLOATS if push.dense is None else push.dense
         floats = push.gradients, push.shows, push.clicks, dense
         if not self._stage(tables.address, plan.address, True, *push.keys, *floats):
@@ -99,17 +108,19 @@ class Channel:
         return plan
 
     def stage_pull(self, tables: Tables, pull: Pull) -> None:
+        if self._pulled.count:
+            self._earlier, self._pulled = self._pulled, self._earlier
         self._pulled.fit(pull, self._shapes.check_pull(pull)[0])
         floats = pull.rows, NO_FLOATS, NO_FLOATS, NO_FLOATS
         self._stage(tables.address, self._pulled.address, False, *pull.keys, *floats)
 
-    def run(self, tables: Tables, update: Update, dense_out: F32, pull: Pull | None) -> int:
-        """Apply the update and serve the staged pull. Returns its keys that have no row."""
+    def run(self, tables: Tables, update: Update, dense_out: F32, pull: Pull | None) -> Served:
+        """Apply the update and serve the staged pull."""
         if update.keys > self._scratch_keys:
             self._grow_scratch(2 * update.keys)
         for part, plan in enumerate(update.plans):
             self._parts[part] = plan.address
-        missing: int = self._exchange(
+        served: Served = self._exchange(
             tables.address,
             self._parts_address,
             len(update.plans),
@@ -122,4 +133,4 @@ class Channel:
             self._first_lane,
             self._scratch_address,
         )
-        return missing
+        return served

@@ -23,11 +23,27 @@ def routing_kernels() -> tuple[Any, Any]:
 
 
 class Route:
-    """One server's keys, out of keys whose sizes have been checked."""
+    """The only server's keys, with the sizes that checking them gave."""
 
-    def __init__(self, whole: Keys, widths: I64, order: I64 | None, starts: I64) -> None:
-        self._places = None if order is None else (widths, whole.starts, order, starts)
-        self._positions = slice(starts[-1]) if order is None else order[starts[0] : starts[-1]]
+    def __init__(self, whole: Keys, count: int, floats: int) -> None:
+        self.keys, self.floats = Keys(whole.values[:count], whole.starts), floats
+
+    def counts(self, whole: F32) -> F32:
+        return whole[: len(self.keys.values)]
+
+    def rows(self, whole: F32) -> F32:
+        return whole[: self.floats]
+
+    def put_rows(self, own: F32, whole: F32) -> None:
+        whole[: self.floats] = own
+
+
+class _PartRoute(Route):
+    """The keys of one server among several."""
+
+    def __init__(self, whole: Keys, widths: I64, order: I64, starts: I64) -> None:
+        self._places = widths, whole.starts, order, starts
+        self._positions = order[starts[0] : starts[-1]]
         self.keys = Keys(whole.values[self._positions], starts - starts[0])
         self.floats = int((starts[1:] - starts[:-1]) @ widths)
 
@@ -35,23 +51,18 @@ class Route:
         return whole[self._positions]
 
     def rows(self, whole: F32) -> F32:
-        if self._places is None:
-            return whole[: self.floats]
         own = np.empty(self.floats, np.float32)
         routing_kernels()[1](*self._places, whole, own, True)
         return own
 
     def put_rows(self, own: F32, whole: F32) -> None:
-        if self._places is None:
-            whole[: self.floats] = own
-        else:
-            routing_kernels()[1](*self._places, whole, own, False)
+        routing_kernels()[1](*self._places, whole, own, False)
 
 
-def routes_of(keys: Keys, widths: I64, servers: int) -> list[Route]:
+def routes_of(keys: Keys, sizes: tuple[int, int], widths: I64, servers: int) -> list[Route]:
     if servers == 1:
-        return [Route(keys, widths, None, keys.starts)]
+        return [Route(keys, *sizes)]
     order = np.empty(keys.starts[-1], np.int64)
     starts = np.zeros((servers, len(keys.starts)), np.int64)
     routing_kernels()[0](*keys, order, starts)
-    return [Route(keys, widths, order, own) for own in starts]
+    return [_PartRoute(keys, widths, order, own) for own in starts]

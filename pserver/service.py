@@ -46,7 +46,10 @@ class Service:
             raise OutOfTurnError("it has not opened this store; was it restarted?")
         else:
             reply = store.calls[method](request)
-        return b"" if reply is None else reply.SerializeToString()
+        if reply is None or isinstance(reply, bytes):
+            return reply or b""
+        content = reply.SerializeToString()
+        return content
 
     def close(self) -> None:
         with self._opening:
@@ -110,7 +113,7 @@ class _OpenStore:
             "EndSweep": lambda request: partition.end_sweep(_sweep(request)),
         }
 
-    def _exchange(self, request: messages.ExchangeRequest) -> messages.ExchangeReply:
+    def _exchange(self, request: messages.ExchangeRequest) -> bytes:
         push = self._push(request.push) if request.HasField("push") else None
         pull = self._pull(request.pull) if request.HasField("pull") else None
         dense = None if push is None or push.dense is None else np.empty_like(push.dense)
@@ -123,11 +126,14 @@ class _OpenStore:
             self._idle_channels[request.worker] = channel
             if len(self._idle_channels) > self.partition.config.workers + _SPARE_CHANNELS:
                 self._idle_channels.popitem(last=False)
-        return messages.ExchangeReply(
-            rows=b"" if pull is None or outcome.sweep else pull.rows.tobytes(),
-            dense=b"" if dense is None else dense.tobytes(),
-            **outcome._asdict(),
-        )
+        kind, (version, missing, sweep, timing) = messages.ExchangeReply, outcome
+        reply = kind(version=version, missing=missing, sweep=sweep, **timing._asdict())
+        parts = [reply.SerializeToString()]
+        if pull is not None and not sweep:
+            parts += wire.field(kind.ROWS_FIELD_NUMBER, pull.rows)
+        if dense is not None:
+            parts += wire.field(kind.DENSE_FIELD_NUMBER, dense)
+        return b"".join(parts)
 
     def _keys(self, message: messages.Keys) -> tuple[Keys, int, int]:
         keys = wire.keys_in(message)

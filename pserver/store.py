@@ -49,11 +49,21 @@ class Pull:
     training: bool
 
 
+class Timing(NamedTuple):
+    """The seconds that a store spent on an exchange."""
+
+    #: Waiting for other workers' pushes.
+    barrier_s: float = 0.0
+    push_s: float = 0.0
+    pull_s: float = 0.0
+
+
 class Receipt(NamedTuple):
     #: Steps that the store had applied when it served the pull. Staleness is a difference of two.
     version: int
     #: Pulled keys that have no row.
     missing: int
+    timing: Timing = Timing()
 
 
 class Pending(Protocol):

@@ -32,6 +32,9 @@ PING_EVERY_MS, PING_TIMEOUT_MS = 10_000, 20_000
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
+#: Bytes, or a contiguous array.
+Part = Any
+
 
 def shared_options() -> list[tuple[str, Any]]:
     return [
@@ -88,8 +91,21 @@ def array(content: bytes, dtype: type[np.generic], name: str, size: int = -1) ->
     return np.frombuffer(content, dtype)
 
 
-def fill_keys(message: messages.Keys, keys: Keys) -> None:
-    message.values, message.starts = keys.values.tobytes(), keys.starts.tobytes()
+def field(number: int, *content: Part) -> list[Part]:
+    """A field of bytes, or a nested message, as parts to join.
+
+    Joining copies an array once, where protobuf would copy it four times.
+    """
+    size, head = sum([memoryview(part).nbytes for part in content]), [number << 3 | 2]
+    while size > 0x7F:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    return [bytes([*head, size]), *content]
+
+
+def keys_field(number: int, keys: Keys) -> list[Part]:
+    values = field(messages.Keys.VALUES_FIELD_NUMBER, keys.values)
+    return field(number, *values, *field(messages.Keys.STARTS_FIELD_NUMBER, keys.starts))
 
 
 def keys_in(message: messages.Keys) -> Keys:

@@ -124,7 +124,7 @@ class Pass:
         bind(plan.labels, batch.labels)
         if batch.weights is not None:
             bind(plan.row_weights, batch.weights[:, None])
-        self._clock[1:] = step, first_row
+        self._clock[1], self._clock[2] = step, first_row
         self._share[0], self._step_rows[0] = share, batch.rows / share if share else 0
 
     def value(self, node: int) -> F32:
@@ -137,7 +137,7 @@ class Pass:
         """In training it is NaN also where a gradient is not finite, so one test guards both."""
         assert self._graph.loss is not None
         spoilt = self.program.array(self.plan.spoilt).item() if self.plan.training else 0
-        return float(self.value(self._graph.loss).item() + spoilt)
+        return float(self.program.array(self.plan.values[self._graph.loss].data).item() + spoilt)
 
     def logits(self) -> dict[str, F32]:
         """By label: a view of [rows, outputs]."""

@@ -1,15 +1,18 @@
-"""Where a worker's time goes, and what to change about it."""
+"""Where the workers' time goes, and what to change about it."""
 
 import time
 from collections import Counter
 from collections.abc import Mapping
 
-_STAGES = ("data", "staging", "compute", "exchange")
+from slotrain.pserver.store import Timing
+
+_STAGES = ("data", "pull", "compute", "push", "barrier")
 
 
 class Stopwatch:
     def __init__(self) -> None:
         self._seconds = dict.fromkeys(_STAGES, 0.0)
+        self._exchanging_s = 0.0
         self.start()
 
     def start(self) -> None:
@@ -17,13 +20,27 @@ class Stopwatch:
 
     def lap(self, stage: str) -> None:
         """Charge the time since the last lap to a stage."""
-        now = time.perf_counter()
-        self._seconds[stage] += now - self._since
-        self._since = now
+        self._seconds[stage] += self._lap_s()
+
+    def exchange_started(self) -> None:
+        self._exchanging_s += self._lap_s()
+
+    def exchange_ended(self, timing: Timing) -> None:
+        """One call is barrier, push and pull. The wire's time is split as the store's own was."""
+        spent_s, self._exchanging_s = self._exchanging_s + self._lap_s(), 0.0
+        barrier_s = min(timing.barrier_s, spent_s)
+        push_share = timing.push_s and timing.push_s / (timing.push_s + timing.pull_s)
+        self._seconds["barrier"] += barrier_s
+        self._seconds["push"] += (spent_s - barrier_s) * push_share
+        self._seconds["pull"] += (spent_s - barrier_s) * (1 - push_share)
 
     def take(self) -> dict[str, float]:
         seconds, self._seconds = self._seconds, dict.fromkeys(_STAGES, 0.0)
         return seconds
+
+    def _lap_s(self) -> float:
+        before, self._since = self._since, time.perf_counter()
+        return self._since - before
 
 
 def added(*seconds: Mapping[str, float]) -> dict[str, float]:
@@ -33,22 +50,29 @@ def added(*seconds: Mapping[str, float]) -> dict[str, float]:
     return dict(total)
 
 
-def shares_of(seconds: Mapping[str, float]) -> dict[str, float]:
-    total = sum(seconds.values())
-    return {stage: part / total for stage, part in seconds.items()} if total else {}
+def shares_of(reading_s: float, seconds: Mapping[str, float]) -> dict[str, float]:
+    """`reading_s` is what all the workers together spent idle while the data was loaded."""
+    total = reading_s + sum(seconds.values())
+    stages = {"reading": reading_s, **seconds}
+    return {stage: part / total for stage, part in stages.items()} if any(seconds.values()) else {}
 
 
 def bottleneck(shares: Mapping[str, float], on_cluster: bool, is_async: bool) -> str | None:
     if not shares:
         return None
-    stage = max(shares, key=shares.__getitem__)
     readers = "raise cluster.readers" if on_cluster else "speed up any data.pipe_command"
-    exchange = ["raise cluster.servers"] * on_cluster + ["raise train.batch_size"]
-    exchange += ["try train.mode: async"] * (not is_async)
-    activity, remedy = {
-        "data": ("waiting for data", f"{readers}, or use data.dataset: in_memory"),
-        "staging": ("finding each batch's distinct keys", "raise train.workers, given more cores"),
-        "compute": ("computing the network", "raise train.workers, given more cores"),
-        "exchange": ("in pulls, pushes and the barrier", ", or ".join(exchange)),
-    }[stage]
-    return f"Workers spent {shares[stage]:.0%} of their time {activity}: {remedy}."
+    servers = (
+        "raise cluster.servers or train.batch_size" if on_cluster else "raise train.batch_size"
+    )
+    laggard = "look for a slow machine" if is_async else "try train.mode: async"
+    findings = {
+        f"idle while the data was read: {readers}, or overlap it with data.dataset: queue": (
+            shares["reading"]
+        ),
+        f"waiting for data: {readers}, or use data.dataset: in_memory": shares["data"],
+        "computing: raise train.workers, given more cores": shares["compute"],
+        f"in pulls and pushes: {servers}": shares["pull"] + shares["push"],
+        f"waiting for each other: lower train.workers, or {laggard}": shares["barrier"],
+    }
+    finding = max(findings, key=findings.__getitem__)
+    return f"Workers spent {findings[finding]:.0%} of their time {finding}."

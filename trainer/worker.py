@@ -92,39 +92,39 @@ class Worker:
 
     def train(self, steps: Iterable[Step], generation: int = 0) -> Position | None:
         """Train these steps, leave nothing in flight, and return the position after the last."""
-        store, merge, lap = self._store, self._merge, self._stopwatch.lap
-        self._stopwatch.start()
+        store, merge, stopwatch = self._store, self._merge, self._stopwatch
+        stopwatch.start()
         overlap = merge is not None and store.overlaps
         upcoming = self._staged(steps)
         current, last, unsent = next(upcoming, None), None, None
         if current is None:
             return None
         version = store.exchange(None, _pull(current)).wait().version
-        lap("exchange")
+        stopwatch.lap("pull")
         while current is not None:
             (last, stage), pulled_at = current, version
             current = next(upcoming, None)
             scale = self._recipe.schedule.scale(self._recipe.first_step + last.number)
             if overlap:
                 pending = store.exchange(self._with_dense(unsent), _pull(current))
-                lap("exchange")
+                stopwatch.exchange_started()
                 unsent = self._compute(last, stage, generation, scale)
             else:
                 push = self._with_dense(self._compute(last, stage, generation, scale))
                 pending = store.exchange(push, _pull(current))
             receipt = pending.wait()
-            lap("exchange")
+            stopwatch.exchange_ended(receipt.timing)
             if merge is None:
                 self._optimizer.update(scale)
-                lap("compute")
             else:
                 merge.receive()
                 version = receipt.version
                 if current is not None:
                     self._count_staleness(max(version - pulled_at - (not overlap), 0))
+            stopwatch.lap("compute")
         if merge is not None and last is not None:
             self._drain(unsent, PushId(generation, self._recipe.first_step + last.number, 1), merge)
-            lap("exchange")
+            stopwatch.lap("push")
         return last.position if last else None
 
     def evaluate(self, steps: Iterable[Step], measuring: Measuring) -> Metrics:
@@ -182,7 +182,7 @@ class Worker:
             self._stopwatch.lap("data")
             stage = next(self._stages)
             stage.load(step.batch)
-            self._stopwatch.lap("staging")
+            self._stopwatch.lap("compute")
             yield step, stage
 
     def _compute(self, step: Step, stage: Stage, generation: int, lr_scale: float) -> Push:

@@ -1,6 +1,7 @@
 """Raw memory, locks and the floating-point mode, for compiled code. An address is an int64."""
 
 import platform
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from slotrain._native import intrinsic
+from slotrain._native import emit_prefetch, intrinsic
 
 _I32 = ir.IntType(32)
 _FLUSH_DENORMALS = 0x9FC0
@@ -106,3 +107,30 @@ def flush_denormals(typing_context: Any) -> Any:
 @intrinsic
 def restore_mode(typing_context: Any, mode: Any) -> Any:
     return types.int32(types.int32), lambda _, builder, __, modes: _swap_mode(builder, modes[0])
+
+
+@intrinsic
+def prefetch_to_write(typing_context: Any, address: Any) -> Any:
+    """Take a cache line from any other core now, which a store would otherwise wait for."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        emit_prefetch(builder, arguments[0], to_write=True)
+        return context.get_dummy_value()
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def nanoseconds(typing_context: Any) -> Any:
+    """The clock of `time.monotonic`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = ir.IntType(64)
+        cells = cgutils.alloca_once(builder, word, size=2)
+        kind = ir.FunctionType(_I32, [_I32, cells.type])
+        read = cgutils.get_or_insert_function(builder.module, kind, "clock_gettime")
+        builder.call(read, [_I32(time.CLOCK_MONOTONIC), cells])
+        whole, part = (builder.load(builder.gep(cells, [word(i)])) for i in range(2))
+        return builder.add(builder.mul(whole, word(10**9)), part)
+
+    return types.int64(), emit

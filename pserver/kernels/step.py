@@ -42,6 +42,8 @@ from slotrain.pserver.kernels.memory import (
     flush_denormals,
     int64s,
     lock,
+    nanoseconds,
+    prefetch_to_write,
     restore_mode,
     try_lock,
     uint32s,
@@ -112,6 +114,9 @@ def stage(
             or _differ(plan.keys, address_of(keys), count)
         ):
             return True
+    else:
+        # Also brings the rows into the cache in one sweep, and not line by line.
+        zero_bytes(plan.floats, 4 * float_count)
 
     # A counting sort. Each lane's cursor ends where the next lane starts.
     ends, hashes = int64s(plan.lane_starts + 8), int64s(plan.keys)
@@ -135,25 +140,20 @@ def stage(
 
 
 @inline
-def _look_ahead(store: int, at: int, first: int, end: int) -> None:
-    """Prefetch for three later entries: an index's header, a slot, and a record.
+def _guess_records(store: int, first: int, end: int) -> None:
+    """Give an entry that has no record the first row with its tag, which is nearly always its own.
 
-    The nearest is left with the first row that has its tag, which is nearly always its own.
+    The slots of later entries are loaded meanwhile.
     """
-    if at + 3 * _AHEAD < end:
-        entry = entry_at(at + 3 * _AHEAD)
-        if entry.record == 0:
-            prefetch(index_address(store, entry.table, entry.hash))
-    if first <= at + 2 * _AHEAD < end:
-        entry = entry_at(at + 2 * _AHEAD)
-        if entry.record == 0:
-            index = index_at(index_address(store, entry.table, entry.hash))
-            slot_address = index.slots + 8 * home(entry.hash >> HASH_TAG, index.size + 0)
+    for at in range(first - _AHEAD, end, ENTRY_BYTES):
+        if at + _AHEAD < end and entry_at(at + _AHEAD).record == 0:
+            later = entry_at(at + _AHEAD)
+            index = index_at(index_address(store, later.table, later.hash))
+            slot_address = index.slots + 8 * home(later.hash >> HASH_TAG, index.size + 0)
             prefetch(slot_address)
             prefetch(slot_address + 24)
-    if first <= at + _AHEAD < end:
-        entry = entry_at(at + _AHEAD)
-        if entry.record == 0:
+        if at >= first and entry_at(at).record == 0:
+            entry = entry_at(at)
             index = index_at(index_address(store, entry.table, entry.hash))
             slots, place = int64s(index.slots), home(entry.hash >> HASH_TAG, index.size + 0)
             while slots[place]:
@@ -163,12 +163,22 @@ def _look_ahead(store: int, at: int, first: int, end: int) -> None:
                         break
                     prefetch(record_of(store, slots[place]))
                 place = place + 1 if place + 1 < index.size else 0
-        if entry.record > 0:
-            size = table_at(store_at(store).tables + entry.table * TABLE_BYTES).row_bytes
-            line = entry.record & -64
-            while line < entry.record + size:
-                prefetch(line)
-                line += 64
+
+
+@inline
+def _load_record(store: int, entry: Any, to_write: bool) -> None:
+    """An entry with no record loads the arena's first bytes, which costs less than a branch."""
+    table = table_at(store_at(store).tables + entry.table * TABLE_BYTES)
+    line = max(entry.record, store_at(store).arena)
+    last = line + (table.row_bytes if to_write else WEIGHTS + 4 * table.width) - 1
+    while True:
+        if to_write:
+            prefetch_to_write(line)
+        else:
+            prefetch(line)
+        if line == last:
+            break
+        line = min(line + 64, last)
 
 
 @inline
@@ -256,8 +266,10 @@ def _push(
     if int64s(plan.stamps)[lane] != lane_at(store_at(store).lanes + lane * LANE_BYTES).stamp:
         for at in range(first, end, ENTRY_BYTES):
             entry_at(at).record = min(entry_at(at).record, 0)
-    for at in range(first - 3 * _AHEAD, end, ENTRY_BYTES):
-        _look_ahead(store, at, first, end)
+    _guess_records(store, first, end)
+    for at in range(first - _AHEAD, end, ENTRY_BYTES):
+        if at + _AHEAD < end:
+            _load_record(store, entry_at(at + _AHEAD), True)
         if at < first or entry_at(at).record == _FOLLOWS:
             continue
         entry = entry_at(at)
@@ -296,8 +308,10 @@ def _pull(store: int, lane: int, plan: Any, training: bool) -> int:
     first, end = int64s(plan.lane_starts)[lane], int64s(plan.lane_starts)[lane + 1]
     int64s(plan.stamps)[lane] = lane_at(store_at(store).lanes + lane * LANE_BYTES).stamp
     missing = 0
-    for at in range(first - 3 * _AHEAD, end, ENTRY_BYTES):
-        _look_ahead(store, at, first, end)
+    _guess_records(store, first, end)
+    for at in range(first - _AHEAD, end, ENTRY_BYTES):
+        if at + _AHEAD < end:
+            _load_record(store, entry_at(at + _AHEAD), False)
         if at < first:
             continue
         entry = entry_at(at)
@@ -315,8 +329,6 @@ def _pull(store: int, lane: int, plan: Any, training: bool) -> int:
         missing += 1
         if training and table.admit_after <= 1:
             _first_value(table, entry.hash, row)
-        else:
-            zero_bytes(row, 4 * width)
     return missing
 
 
@@ -344,16 +356,17 @@ def exchange(
     training: bool,
     first_lane: int,
     scratch: int,
-) -> int:
+) -> tuple[int, float, float]:
     """Apply the plans listed at `parts`, copy out the dense total, and serve the plan `pull`.
 
     All threads of a sync step call this with its round, which is above 0, and whichever reaches a
     lane first applies it. So they share the work, and when any returns all of it is done.
-    Returns the number of pulled keys that have no row.
+    Returns the number of pulled keys that have no row, and the seconds of the push and of the pull.
     """
     fields = store_at(store)
     mode = flush_denormals()
     missing, left = 0, (1 << LANES) - 1
+    began, pulling = nanoseconds(), 0
     for turn in range(3 * LANES):
         lane = (first_lane + turn) & (LANES - 1)
         address = fields.lanes + lane * LANE_BYTES
@@ -374,7 +387,9 @@ def exchange(
             size = 4 * (end - start)
             copy_bytes(address_of(dense_out) + 4 * start, fields.dense + 4 * start, size)
         if pull:
+            pulling -= nanoseconds()
             missing += _pull(store, lane, plan_at(pull), training)
+            pulling += nanoseconds()
         unlock(address)
     restore_mode(mode)
-    return missing
+    return missing, (nanoseconds() - began - pulling) / 1e9 if part_count else 0.0, pulling / 1e9

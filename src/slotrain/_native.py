@@ -71,12 +71,12 @@ def mix64(x: np.uint64) -> np.uint64:
     return x ^ (x >> np.uint64(31))
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
+def emit_prefetch(builder: Any, address: Any, to_write: bool = False) -> None:
     i32 = ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     pointer = builder.inttoptr(address, cgutils.voidptr_t)
-    builder.call(function, [pointer, i32(0), i32(3), i32(1)])
+    builder.call(function, [pointer, i32(int(to_write)), i32(3), i32(1)])
 
 
 @intrinsic

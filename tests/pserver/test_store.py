@@ -56,7 +56,7 @@ def test_a_sync_step_runs_the_optimizer_once_on_the_sum(kit, open_parameters, se
         pull = kit.pull(config, [7, 0, 1, 2, 99])
         push = kit.push(config, 0, [7, part], part=part, dense=dense)
         receipt = parameters.connect().exchange(push, pull).wait()
-        return pull.rows.tolist(), dense.tolist(), receipt
+        return pull.rows.tolist(), dense.tolist(), (receipt.version, receipt.missing)
 
     with ThreadPoolExecutor(3) as threads:
         results = list(threads.map(work, [2, 1, 0]))

@@ -34,6 +34,9 @@ class Program:
                 self._views[buffer.base].append(buffer)
         self._per_row = [buffer for buffer in buffers if buffer.per_row]
         self._memory: dict[Buffer, NDArray[Any]] = {}
+        self._arrays: dict[Buffer, NDArray[Any]] = {}
+        self._words = self._descriptors.reshape(-1).data
+        self._dtypes = {buffer: np.dtype(buffer.dtype) for buffer in plan.external}
         self._rows = self._capacity = 0
         for buffer in buffers:
             if buffer in plan.constants:
@@ -44,10 +47,11 @@ class Program:
 
     def bind(self, buffer: Buffer, array: NDArray[Any]) -> None:
         """Let an external buffer be `array`, a C-contiguous vector or matrix."""
-        if array.dtype != buffer.dtype or not array.flags.c_contiguous:
+        if array.dtype != self._dtypes[buffer] or not array.flags.c_contiguous:
             raise TypeError(f"expected a contiguous array of {buffer.dtype}")
         self._place(buffer, array)
-        self._descriptors[self._numbers[buffer], 1:] = (1, *array.shape)[-2:]
+        first, shape = 3 * self._numbers[buffer], array.shape
+        self._words[first + 1], self._words[first + 2] = shape if len(shape) == 2 else (1, *shape)
 
     keep = bind
 
@@ -61,27 +65,32 @@ class Program:
                     size = self._capacity * buffer.rows * buffer.columns
                     self._place(buffer, aligned_zeros(size, buffer.dtype))
         self._rows = rows
+        self._arrays.clear()
         for buffer in self._per_row:
             self._descriptors[self._numbers[buffer], 1] = rows * buffer.rows
 
     def array(self, buffer: Buffer) -> NDArray[Any]:
         """A buffer's memory as a matrix, valid until the next run."""
+        if buffer in self._arrays:
+            return self._arrays[buffer]
         memory = self._memory[buffer.base or buffer]
-        if buffer in self.plan.external:
+        if buffer in self._dtypes:
             return np.atleast_2d(memory)
         rows = buffer.rows * (self._rows if buffer.per_row else 1)
         flat = memory.reshape(-1)[buffer.offset : buffer.offset + rows * buffer.columns]
-        return flat.reshape(rows, buffer.columns)
+        matrix = flat.reshape(rows, buffer.columns)
+        if buffer.base not in self._dtypes:
+            self._arrays[buffer] = matrix
+        return matrix
 
     def run(self) -> None:
         run_entries(self._calls)
 
     def _place(self, buffer: Buffer, array: NDArray[Any]) -> None:
         self._memory[buffer] = array
-        address = array.__array_interface__["data"][0]
-        self._descriptors[self._numbers[buffer], 0] = address
+        self._words[3 * self._numbers[buffer]] = address = array.ctypes.data
         for view in self._views[buffer]:
-            self._descriptors[self._numbers[view], 0] = address + view.offset * array.itemsize
+            self._words[3 * self._numbers[view]] = address + view.offset * array.itemsize
 
     def _link(self) -> None:
         widest = max((len(call.arguments) for call in self.plan.calls), default=0)

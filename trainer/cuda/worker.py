@@ -106,7 +106,7 @@ class CudaWorker(Worker):
                     return position, step
                 flying.append((step, flight))
                 position = step.position
-                lap("staging")
+                lap("compute")
                 if len(flying) > 1:
                     finish_oldest()
                 if self._count_unmerged():
@@ -130,4 +130,4 @@ class CudaWorker(Worker):
         if self._parameters and self._merge and self._merge.unmerged_steps:
             self._parameters.merge_dense(self._merge.change())
             self._merge.receive()
-            self._stopwatch.lap("exchange")
+            self._stopwatch.lap("push")

@@ -165,7 +165,8 @@ def _summary(job: Job, state: RunState, effort: Effort, tables: dict[str, TableS
         "workers": effort.workers,
         "missing_dense_values": missing_dense,
     }
-    summary["time"] = shares = shares_of(effort.seconds)
+    reading_s = effort.load_seconds * (effort.workers or 1)
+    summary["time"] = shares = shares_of(reading_s, effort.seconds)
     summary["bottleneck"] = bottleneck(shares, job.cluster is not None, job.train.mode == "async")
     if job.follow:
         summary["partitions"] = state.partitions

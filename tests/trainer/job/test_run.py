@@ -229,6 +229,8 @@ def test_a_slow_reader_is_named_as_the_bottleneck(train):
     summary = train("data.dataset=queue", "data.pipe_command=sleep 1; cat", "data.valid=null")
     assert sum(summary["time"].values()) == pytest.approx(1)
     assert "waiting for data" in summary["bottleneck"]
+    summary = train("data.pipe_command=sleep 1; cat", "data.valid=null", into="in-memory")
+    assert "idle while the data was read" in summary["bottleneck"]
 
 
 def test_weights_that_the_last_step_ruins_are_not_saved(train, tmp_path):

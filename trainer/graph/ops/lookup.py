@@ -43,7 +43,7 @@ def _bags(
 
 @inline
 def _keys_of(offset: int, limit: int, position: int) -> tuple[int, int]:
-    """The first key and the number of keys that a field takes of the slot at an offset's address."""
+    """The first key and the number of keys that a field takes, by its offset's address."""
     first = int(np.int64(uint32s(offset)[0]))
     count = int(np.int64(uint32s(offset)[1])) - first
     if limit:
