@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from slotrain._native import F32, I32, I64, U8, U64, jit
+from slotrain._native import F32, I32, I64, U8, U64, inline, jit
 from slotrain.dataset.formats.base import PositionalFormat
 from slotrain.dataset.formats.cells import Cells, set_fault
 from slotrain.dataset.formats.convert import padding_keys
@@ -15,11 +15,15 @@ from slotrain.dataset.formats.scanning import (
     borrowed,
     byte_at,
     find,
+    lowest_bit,
+    matches_at,
+    non_digits_at,
     split_at_blanks,
     word_at,
 )
 from slotrain.dataset.formats.values import (
     Fault,
+    digits_before,
     parse_digits,
     parse_long_digits,
     parse_number,
@@ -33,6 +37,7 @@ from slotrain.dataset.slabs import scratch
 #: In a plan, in place of a slot's first column of numbers.
 _KEYS, _SKIPPED = -1, -2
 _ONE, _POINT = np.uint64(1), ord(".")
+_TWO_BYTES = np.uint64(0xFFFF)
 _COUNT_OF_ONE = np.uint64(int.from_bytes(b"1 ", "little"))
 
 
@@ -79,6 +84,50 @@ def _cut(
             set_fault(faults, row, Fault.EXTRA_TOKENS.value, -1, start, end)
 
 
+@inline
+def _read_lone_keys(
+    text: U8, at: int, line_end: int, keys: U64, used: np.uint64, stop: np.uint64
+) -> tuple[int, np.uint64]:
+    """Read slots while each has one key, until `used` is `stop`. Gives the new `at` and `used`."""
+    while at < line_end:
+        # Two slots to a load, since each load must wait for the end of the slot before it.
+        others = non_digits_at(text, at)
+        for _ in range(2):
+            digits = lowest_bit(others >> np.uint64(2))
+            end = at + 2 + digits
+            if (
+                used == stop
+                or at >= line_end
+                or word_at(text, at) & _TWO_BYTES != _COUNT_OF_ONE
+                or np.uint64(digits - 1) >= np.uint64(24)
+                or (byte_at(text, end) != SPACE and end != line_end)
+            ):
+                return at, used
+            keys[used], fits, _strays = digits_before(text, end, digits)
+            if not fits:
+                return at, used
+            at, used, others = end + 1, used + _ONE, others >> np.uint64(digits + 3)
+    return at, used
+
+
+@inline
+def _read_short_numbers(
+    text: U8, at: int, line_end: int, numbers: F32, column: np.uint64, stop: np.uint64
+) -> tuple[int, np.uint64]:
+    """Read numbers while they are short, until `column` is `stop`. Gives the new two."""
+    while column < stop and at < line_end:
+        start, spaces = at, matches_at(text, at, SPACE)
+        while spaces and column < stop:
+            end = start + lowest_bit(spaces)
+            numbers[column], valid = parse_short_number(text, at, end, _POINT)
+            if not valid or end > line_end:
+                return at, column
+            at, column, spaces = end + 1, column + _ONE, spaces & (spaces - _ONE)
+        if at == start:
+            break
+    return at, column
+
+
 @jit
 def _read_plain_lines(
     text: U8,
@@ -93,9 +142,10 @@ def _read_plain_lines(
 ) -> int:
     """`_cut` and `read_values` in one sweep, for lines as programs write them.
 
+    A slot of keys has for its width in `plan` the number of such slots in a row from it on.
     It gives up, with -1, at any fault, and at anything else unusual such as two spaces in a row.
     """
-    text = borrowed(text)
+    text, keys, flat = borrowed(text), borrowed(keys), borrowed(numbers.reshape(numbers.size))
     has_padding = len(padding_keys) > 0
     padding = padding_keys[0] if has_padding else np.uint64(0)
     used, cell = np.uint64(0), _ONE
@@ -103,11 +153,25 @@ def _read_plain_lines(
     for row in range(len(starts)):
         at, line_end, usual = starts[row], ends[row], True
         room = min(used + np.uint64(row_keys_max), np.uint64(len(keys)))
-        for field in range(len(plan)):
+        field = np.uint64(0)
+        while field < np.uint64(len(plan)):
             column, width = plan[field, 0], plan[field, 1]
+            if column == _KEYS and at >= 32:
+                first, stop = used, min(used + np.uint64(width), room)
+                at, stop = _read_lone_keys(text, at, line_end, keys, used, stop)
+                for key in range(first, stop):
+                    if has_padding:
+                        keys[used] = keys[key]
+                        used -= np.uint64(keys[key] == padding)
+                    used += _ONE
+                    offsets[cell + (key - first)] = used
+                field, cell = field + (stop - first), cell + (stop - first)
+                if stop - first == np.uint64(width):
+                    continue
+            field += _ONE
             if at >= line_end:
                 return -1
-            if word_at(text, at) & np.uint64(0xFFFF) == _COUNT_OF_ONE:
+            if word_at(text, at) & _TWO_BYTES == _COUNT_OF_ONE:
                 count, at = _ONE, at + 2
             else:
                 end = find(text, at, line_end, SPACE)
@@ -133,14 +197,17 @@ def _read_plain_lines(
                     usual &= at < end == min(find(text, at, end, TAB), find(text, at, end, CR))
                     count, at = count - _ONE, end + 1
             elif count == np.uint64(width):
+                place = np.uint64(row * numbers.shape[1] + column)
+                stop = place + count
                 while count and at < line_end:
+                    at, place = _read_short_numbers(text, at, line_end, flat, place, stop)
+                    count = stop - place
+                    if not count or at >= line_end:
+                        break
                     end = find(text, at, line_end, SPACE)
-                    number, valid = parse_short_number(text, at, end, _POINT)
-                    if not valid:
-                        number, valid = parse_number(text, at, end, _POINT)
-                        usual &= valid
-                    numbers[row, np.uint64(column)] = number
-                    column, count, at = column + 1, count - _ONE, end + 1
+                    flat[place], valid = parse_number(text, at, end, _POINT)
+                    usual &= valid
+                    place, count, at = place + _ONE, count - _ONE, end + 1
             if count:
                 return -1
         if at < line_end or not usual:
@@ -157,7 +224,11 @@ class MultiSlot(PositionalFormat):
         self._plan = None
         if columns is not None and all(slot.column is None for slot in self.spec.all_slots):
             columns |= {slot.name: _KEYS for slot in self.wanted if slot.holds_keys}
-            plan = [(columns.get(s.name, _SKIPPED), s.width) for s in self.fields if s]
+            plan = [[columns.get(s.name, _SKIPPED), s.width] for s in self.fields if s]
+            run = 0
+            for field in reversed(plan):
+                run = run + 1 if field[0] == _KEYS else 0
+                field[1] = run or field[1]
             self._plan = np.array(plan, np.int64)
 
     def parse(self, lines: Lines) -> Iterator[Parsed]:

@@ -58,6 +58,19 @@ def matches_at(typing_context: Any, text: Any, position: Any, byte: Any) -> Any:
 
 
 @intrinsic
+def non_digits_at(typing_context: Any, text: Any, position: Any) -> Any:
+    """Bit i says whether `text[position + i]` is no digit, for 64 bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = ir.VectorType(ir.IntType(8), 64)
+        loaded = _load(context, builder, signature, arguments, vector, 64)
+        digits = builder.xor(loaded, vector([ord("0")] * 64))
+        return builder.bitcast(builder.icmp_unsigned(">", digits, vector([9] * 64)), _I64)
+
+    return types.uint64(text, position), emit
+
+
+@intrinsic
 def digit_groups_at(typing_context: Any, text: Any, position: Any, count: Any) -> Any:
     """The last `count` of 32 bytes as digits: the values of the last three groups of eight, and
     whether any byte was no digit.
@@ -81,7 +94,8 @@ def digit_groups_at(typing_context: Any, text: Any, position: Any, count: Any) -
         inside = builder.icmp_signed(">", counts, zeros.type(list(range(31, -1, -1))))
         digits = builder.select(inside, builder.xor(loaded, lanes(8, ord("0"))), zeros)
         strays = builder.bitcast(builder.icmp_unsigned(">", digits, lanes(8, 9)), ir.IntType(32))
-        groups = joined(joined(joined(digits, 8, 10), 16, 100), 32, 10_000)
+        pairs = builder.mul(builder.bitcast(digits, lanes(16, 0).type), lanes(16, 10 * 256 + 1))
+        groups = joined(joined(builder.lshr(pairs, lanes(16, 8)), 16, 100), 32, 10_000)
         values = [builder.extract_element(groups, _I64(lane)) for lane in (1, 2, 3)]
         values.append(builder.zext(strays, _I64))
         return context.make_tuple(builder, signature.return_type, values)

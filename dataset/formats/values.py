@@ -81,14 +81,21 @@ def parse_digits(text: U8, start: int, end: int) -> tuple[np.uint64, int]:
 
 
 @inline
+def digits_before(text: U8, end: int, count: int) -> tuple[np.uint64, bool, np.uint64]:
+    """Up to 24 digits that end 32 bytes or more into the text: value, fit, and any strays."""
+    high, middle, low, strays = digit_groups_at(text, end - 32, count)
+    low += middle * _u(10**8)
+    return high * _u(10**16) + low, high + _u(low > _TOP_16) <= _TOP_4, strays
+
+
+@inline
 def parse_long_digits(text: U8, start: int, end: int) -> tuple[np.uint64, bool]:
     """`parse_digits` in one vector, which suits hashes. It tells only whether they are valid."""
     if end < 32 or _u(end - start - 1) >= _u(24):
         value, fault = parse_digits(text, start, end)
         return value, fault == 0
-    high, middle, low, strays = digit_groups_at(text, end - 32, end - start)
-    low += middle * _u(10**8)
-    return high * _u(10**16) + low, (strays == 0) & (high + _u(low > _TOP_16) <= _TOP_4)
+    value, fits, strays = digits_before(text, end, end - start)
+    return value, fits & (strays == 0)
 
 
 @inline

@@ -170,3 +170,36 @@ def test_all_of_these_with_bounds_checks(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
     result = subprocess.run(command, env=checked, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_runs_of_lone_keys_and_short_numbers_equal_twin(seed, tmp_path, monkeypatch):
+    """The sweep has loops of its own for them, and must leave each at the right byte."""
+    rng = random.Random(seed)
+    monkeypatch.setattr(base, "_ROWS_AT_ONCE", 1)
+    slots = [
+        {"name": "x", "kind": "dense", "shape": 14},
+        *({"name": name, "kind": "sparse"} for name in "abcde"),
+    ]
+    spec = spec_of(slots[:: 1 if seed < 2 else -1], padding_key=[None, 0][seed % 2])
+
+    def number():
+        return rng.choice([f"{rng.random():.{rng.randrange(7)}f}"] * 9 + ["-1", "0.123456789"])
+
+    def keys():
+        count = rng.choice([1] * 9 + [0, 2])
+        key = [0, 2**64 - 1, *(rng.getrandbits(rng.randrange(1, 65)) for _ in range(9))]
+        return " ".join(map(str, [count, *rng.choices(key * 9 + [2**64], k=count)]))
+
+    def line():
+        fields = [" ".join(["14", *(number() for _ in range(14))]), *(keys() for _ in range(5))]
+        whole = " ".join(fields[:: 1 if seed < 2 else -1])
+        return damaged(rng, whole) if rng.random() < 0.4 else whole
+
+    text = "\n".join(line() for _ in range(500))
+    (tmp_path / "part").write_bytes(text.encode())
+    rows, rejected = read_plainly(spec, text)
+    found = read(spec, tmp_path / "part")
+    assert [(row, bad.line_number) for row, bad in found.rejected] == rejected
+    assert found.rows == rows
+    assert len(rows) > 250
