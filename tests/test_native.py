@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,17 @@ def test_a_kernels_stamp_follows_the_compiled_helpers_that_it_imports(tmp_path, 
         return _native.source_stamp(str(tmp_path / "kernel.py"))
 
     assert stamp(1, 1) == stamp(1, 2) != stamp(2, 2)
+
+
+@pytest.mark.parametrize("helper", ["optimizers", "layout", "vector"])
+def test_an_edit_of_a_helper_reaches_the_tables_kernels(helper, tmp_path, monkeypatch):
+    kernels = shutil.copytree(_native._PACKAGE / "pserver/kernels", tmp_path / "pserver/kernels")
+    monkeypatch.setattr(_native, "_PACKAGE", tmp_path)
+    before = _native.source_stamp(str(kernels / "step.py"))
+    with (kernels / f"{helper}.py").open("a") as file:
+        file.write("# edited\n")
+    _native.source_stamp.cache_clear()
+    assert _native.source_stamp(str(kernels / "step.py")) != before
 
 
 @pytest.mark.parametrize("package", ["dataset", "pserver", "trainer"])

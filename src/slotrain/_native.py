@@ -24,20 +24,25 @@ U64: TypeAlias = NDArray[np.uint64]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PACKAGE = Path(__file__).parent
-_OWN_IMPORT = re.compile(r"^from slotrain\.([\w.]+) import", re.MULTILINE)
+_OWN_IMPORT = re.compile(r"^from slotrain\.([\w.]+) import (\([^)]*|.*)", re.MULTILINE)
+_COMPILED = re.compile(rb"numba|_native import[^\n]*\b(jit|inline|intrinsic)\b|@jit|@inline")
+#: numba freezes a constant's value into the code.
+_CONSTANT = re.compile(r"\b[A-Z][A-Z\d_]+\b")
 
 
 @functools.cache
 def source_stamp(path: str) -> bytes:
-    """A digest of a source file and of the compiled modules that it imports, at any depth.
+    """A digest of a source file and of those that give it compiled code or constants, at any depth.
 
     numba's own stamp covers one file, so it would serve stale code after a helper changed.
     """
     source = Path(path).read_text(encoding="utf-8")
     digest = hashlib.sha256(source.encode())
-    for module in _OWN_IMPORT.findall(source):
+    for module, names in _OWN_IMPORT.findall(source):
         imported = _PACKAGE.joinpath(*module.split(".")).with_suffix(".py")
-        if imported.exists() and re.search(rb"numba|@jit|@inline", imported.read_bytes()):
+        if imported.exists() and (
+            _CONSTANT.search(names) or _COMPILED.search(imported.read_bytes())
+        ):
             digest.update(source_stamp(str(imported)))
     return digest.digest()
 
