@@ -48,7 +48,7 @@ class Service:
             reply = store.calls[method](request)
         if reply is None or isinstance(reply, bytes):
             return reply or b""
-        content = reply.SerializeToString()
+        content: bytes = reply.SerializeToString()
         return content
 
     def close(self) -> None:

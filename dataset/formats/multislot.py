@@ -159,12 +159,12 @@ def _read_plain_lines(
             if column == _KEYS and at >= 32:
                 first, stop = used, min(used + np.uint64(width), room)
                 at, stop = _read_lone_keys(text, at, line_end, keys, used, stop)
-                for key in range(first, stop):
+                for read in range(first, stop):
                     if has_padding:
-                        keys[used] = keys[key]
-                        used -= np.uint64(keys[key] == padding)
+                        keys[used] = keys[read]
+                        used -= np.uint64(keys[read] == padding)
                     used += _ONE
-                    offsets[cell + (key - first)] = used
+                    offsets[cell + (read - first)] = used
                 field, cell = field + (stop - first), cell + (stop - first)
                 if stop - first == np.uint64(width):
                     continue

@@ -90,9 +90,9 @@ def _index_keys(
                 for row in range(rows):
                     click = labels[row, 0] if labels.shape[1] else np.float32(0)
                     i = row * slots + slot
-                    i, stop = (
-                        (np.int64(bounds[i]), np.int64(bounds[i + 1])) if ragged else (i, i + 1)
-                    )
+                    stop = i + 1
+                    if ragged:
+                        i, stop = int(np.int64(bounds[i])), int(np.int64(bounds[stop]))
                     while i < stop:
                         key = keys[np.uint64(base + i)]
                         found = _place_key(key, cell_at, 64 - bits, values, start, end)
