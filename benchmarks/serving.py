@@ -4,6 +4,7 @@ python benchmarks/serving.py [--keys 10000000]
 """
 
 import argparse
+import importlib.util
 import os
 import subprocess
 import sys
@@ -73,6 +74,8 @@ def main() -> None:
             "power-law keys": lambda: (random.zipf(1.15, (ROWS, SPARSE)) - 1) % len(keys),
         }
         forms = {"an Arrow table": lambda table: table, "dicts": pa.Table.to_pylist}
+        if importlib.util.find_spec("pandas"):
+            forms["a pandas frame"] = lambda table: table.to_pandas()
         for spread, draw in draws.items():
             for name, form in forms.items():
                 seconds = []

@@ -30,6 +30,10 @@ _SHORTCUTS = {
     (Action.NUMBER, Encoding.TOKEN): Shortcut.NUMBERS,
     (Action.NUMBER, Encoding.TEXT): Shortcut.NUMBERS,
     (Action.NUMBER, Encoding.CSV_TEXT): Shortcut.NUMBERS,
+    (Action.KEY, Encoding.INT): Shortcut.INTEGER_KEYS,
+    (Action.KEY, Encoding.UINT): Shortcut.INTEGER_KEYS,
+    (Action.NUMBER, Encoding.DOUBLE): Shortcut.FLOATS,
+    (Action.NUMBER, Encoding.SINGLE): Shortcut.FLOATS,
 }
 
 

@@ -48,6 +48,8 @@ class Shortcut(enum.IntEnum):
     DECIMAL_KEYS = 1
     CATEGORY = 2
     NUMBERS = 3
+    INTEGER_KEYS = 4
+    FLOATS = 5
 
 
 #: A slot as the kernel sees it. `low` and `high` are its range of `bounds` or `positives`.
@@ -269,6 +271,20 @@ def read_values(
                         number, valid = parse_number(text, start, end, point)
                         done &= valid
                     numbers[row, column] = number if valid else np.nan
+                    column += _ONE
+                    token += _ONE
+            elif shortcut == Shortcut.INTEGER_KEYS and count + stop - first <= room:
+                while token < stop:
+                    start, end = span_of(edges, token)
+                    key = keys[added] = word_at(text, start)
+                    added += np.uint64((start < end) & (not (has_padding & (key == padding))))
+                    token += _ONE
+            elif shortcut == Shortcut.FLOATS and stop - first == np.uint64(target["width"]):
+                column = np.uint64(target["column"])
+                while token < stop:
+                    start, end = span_of(edges, token)
+                    number = np.uint64(word_at(text, start)).view(np.float64)
+                    numbers[row, column] = number if start < end else np.nan
                     column += _ONE
                     token += _ONE
             else:

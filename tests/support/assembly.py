@@ -1,4 +1,4 @@
-"""A kernel's machine code for another processor, compiled but never run."""
+"""A matrix product's machine code for another processor, compiled but never run."""
 
 import os
 import re
@@ -8,8 +8,9 @@ import sys
 _PRINT = """
 import sys
 from slotrain.trainer.cpu.entry import compile_kernel
+from slotrain.trainer.graph.kernel import Kernel
 from slotrain.trainer.graph.ops import fc
-print(compile_kernel(getattr(fc, sys.argv[1])).library.get_asm_str())
+print(compile_kernel(Kernel("", getattr(fc, sys.argv[1]).py_func, None)).library.get_asm_str())
 """
 #: A block that ends by jumping to its own label.
 _LOOP = re.compile(r"^(\.LBB\w+):\n((?:\t[^j\n].*\n)+)\tj\w+\t\1$", re.MULTILINE)
@@ -20,10 +21,10 @@ def as_processor(name, features):
     return os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
 
 
-def inner_loops(kernel, processor, features, instruction):
+def inner_loops(product, processor, features, instruction):
     """The text of each innermost loop that has an instruction."""
     command, environment = (sys.executable, "-P", "-c", _PRINT), as_processor(processor, features)
-    assembly = subprocess.check_output([*command, kernel], env=environment, text=True)
+    assembly = subprocess.check_output([*command, product], env=environment, text=True)
     return [body for _, body in _LOOP.findall(assembly) if instruction in body]
 
 

@@ -31,6 +31,8 @@ _TILE_VECTORS = 4 if REGISTERS == 32 else 2
 PANEL = _TILE_VECTORS * LANES
 _BLOCK_DEPTH = 512
 _BLOCK_FLOATS = 128 * 1024
+#: So few rows, unless they need packing, are cheap to read for one panel at a time.
+_FEW_ROWS = 128
 #: Rows of a transposed left-hand matrix that are packed at once: whole tiles and cache lines.
 STRIP_ROWS = 48
 SCRATCH_FLOATS = _BLOCK_FLOATS + STRIP_ROWS * _BLOCK_DEPTH + LANES * PANEL
@@ -173,6 +175,8 @@ def tiled_product(
             lines = -(-depth // per_word)
             floor = np.float32(0.0 if relu and k + depth == inner else -np.inf)
             block_columns = _BLOCK_FLOATS // max(lines, 1) // PANEL * PANEL
+            if rows <= _FEW_ROWS and not a_transposed and per_word == 1:
+                block_columns = PANEL
             for block in range(0, columns, block_columns):
                 block_end = min(block + block_columns, columns)
                 corner = block * b.shape[1] + k if b_transposed else k * b.shape[1] + block

@@ -35,7 +35,9 @@ _ROWS_AHEAD = 4
 assert (_DEPTH + 1 + _BLOCK_ROWS) * _PANEL + _BLOCK_ROWS * _DEPTH <= SCRATCH_FLOATS
 
 #: Every multiply-add here needs a load of its own, so it pays only below this share of nonzeros.
-_DENSITY_MAX = 0.45
+DENSITY_MAX = 0.45
+#: The same, where the other choice is a dense product at twice the rate.
+DENSITY_MAX_BESIDE_BF16 = 0.25
 _SAMPLED_ROWS = 8
 #: Fewer rows do not repay packing a panel.
 _ROWS_MIN = 32
@@ -167,6 +169,7 @@ def sparse_gemm(
     a_transposed: int,
     b_transposed: int,
     relu: int,
+    density_max: float,
 ) -> bool:
     """Do what `gemm` does, or nothing where that would be faster. Returns whether it did."""
     rows, columns = out.shape
@@ -176,9 +179,9 @@ def sparse_gemm(
     density = _density(a)
     # A weight's gradient has the same form when transposed, so either factor may be the sparse one.
     swapped = False
-    if density > _DENSITY_MAX and a_transposed and not (b_transposed or relu or len(bias)):
+    if density > density_max and a_transposed and not (b_transposed or relu or len(bias)):
         a, b, rows, columns, density, swapped = b, a, columns, rows, _density(b), True
-    if density > _DENSITY_MAX or columns <= _PANEL // 2:
+    if density > density_max or columns <= _PANEL // 2:
         return False
     panel = address_of(scratch)
     first_sums = panel + _DEPTH * _PANEL * FLOAT_BYTES

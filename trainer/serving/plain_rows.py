@@ -4,6 +4,7 @@ Plain are None, and `str`, `int` and `float` themselves, alone or in a list. Obj
 here. Their references are borrowed, which is safe while the walk holds the GIL.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ _list_size = types.ExternalFunction("PyList_Size", _WORD(_WORD))
 _list_item = types.ExternalFunction("PyList_GetItem", _WORD(_WORD, _WORD))
 _as_float = types.ExternalFunction("PyFloat_AsDouble", types.float64(_WORD))
 _as_signed = types.ExternalFunction("PyLong_AsLongLongAndOverflow", _WORD(_WORD, _WORD))
-_as_unsigned = types.ExternalFunction("PyLong_AsUnsignedLongLong", _WORD(_WORD))
+_as_unsigned = types.ExternalFunction("PyLong_AsUnsignedLong", _WORD(_WORD))
 _as_utf8 = types.ExternalFunction("PyUnicode_AsUTF8AndSize", _WORD(_WORD, _WORD))
 _error = types.ExternalFunction("PyErr_Occurred", _WORD())
 _clear_error = types.ExternalFunction("PyErr_Clear", types.void())
@@ -115,7 +116,7 @@ class PlainRows:
     """A field for each slot. Any number of threads may share one."""
 
     def __init__(self, slots: Sequence[Slot], names: Sequence[str]) -> None:
-        self._names = tuple(names)  # keeps them alive
+        self._names = tuple(map(sys.intern, names))  # keeps them alive
         numbers = [slot.makes_key or not slot.holds_keys for slot in slots]
         fields = list(zip(map(id, self._names), numbers, strict=True))
         self._fields = np.array(fields, np.int64).reshape(-1, 2)

@@ -109,9 +109,10 @@ class RowReader:
                 raise InputError(f"{place} lacks {wanted}{remedy}{advice}")
 
     def _of_frame(self, frame: Any) -> Iterator[Batch]:
-        self._check_names(list(map(str, frame.columns)), "the data frame")
-        columns = [frame[name] for name in frame.columns if str(name) in self.names]
-        yield from self._of_table(pa.table({str(own.name): _of_series(own) for own in columns}))
+        given = list(frame.columns)
+        self._check_names(list(map(str, given)), "the data frame")
+        columns = {str(name): _of_series(frame[name]) for name in given if str(name) in self.names}
+        yield from self._of_table(pa.Table.from_arrays(list(columns.values()), list(columns)))
 
     def _of_table(self, table: Any) -> Iterator[Batch]:
         schema, places = self._last_schema
@@ -259,6 +260,7 @@ def _scalars(values: list[Any]) -> Any:
 
 def _of_series(series: Any) -> Any:
     try:
-        return pa.chunked_array(series)
+        # pandas' own stream is this array, at three times the cost.
+        return pa.array(series) if hasattr(series, "iloc") else pa.chunked_array(series)
     except _ARROW_FAULTS:
         return _array(series.to_list(), str(series.name))

@@ -71,11 +71,20 @@ def test_factors_round_to_the_nearest_even_and_keep_what_is_not_finite(flags):
     np.testing.assert_array_equal(as_right[0], list(cases.values()))
 
 
+@pytest.mark.parametrize(("density", "is_rounded"), [(0.1, False), (0.35, True)])
+def test_a_factor_of_mostly_zeros_is_multiplied_in_fp32(density, is_rounded):
+    random = np.random.default_rng(0)
+    a, b = random.normal(size=(2, 130, 130))
+    a *= random.random(a.shape) < density
+    actual, rounded = multiply(a, b)
+    np.testing.assert_allclose(actual, rounded if is_rounded else a @ b, 0, 1e-4)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="numba compiles for its own kind only")
 @pytest.mark.parametrize("processor", ["sapphirerapids", "znver4"])
 def test_the_real_instruction_keeps_its_sums_in_registers(processor):
     features = "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512bf16"
-    loops = inner_loops("matmul_bf16", processor, features, "vdpbf16ps")
+    loops = inner_loops("bf16_gemm", processor, features, "vdpbf16ps")
     assert max(loop.count("vdpbf16ps") for loop in loops) >= 24
     assert not [spill for loop in loops for spill in spills(loop)]
 
