@@ -1,5 +1,6 @@
 """The one type in which rows travel, from a parser to a kernel."""
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -171,8 +172,13 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
 
 
 def weights_of(batch: Batch) -> F32:
-    """Each row's weight, which is 1 where there is no weight slot."""
-    return np.ones(batch.rows, np.float32) if batch.weights is None else batch.weights
+    """Each row's weight, which is 1 where there is no weight slot. It is not for writing to."""
+    return _ones(batch.rows) if batch.weights is None else batch.weights
+
+
+@functools.lru_cache(maxsize=2)
+def _ones(count: int) -> F32:
+    return np.ones(count, np.float32)
 
 
 def with_slots_of(batch: Batch, donor: Batch, names: Collection[str]) -> Batch:
