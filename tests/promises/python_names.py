@@ -37,6 +37,8 @@ RETURNED = {
 }
 #: Only slotrain makes these.
 NOT_CONSTRUCTED = (dataset.Batch, nn.Inputs, nn.Tensor, *RETURNED.values())
+#: These may gain fields, so they are read by name.
+_REPORTS = (store.Receipt, transfer.Loaded, records.TableStats)
 #: Members that other modules of slotrain need, and that may change in any release.
 INTERNAL = {
     "Batch": "dense empty extras full_offsets key_count keys labels layout offsets size_bytes"
@@ -45,6 +47,7 @@ INTERNAL = {
     "FeedQueue": "current",
     "GeneratorLoader": "joined",
     "Loader": "layout",
+    "Receipt": "timing",
     "Slot": "holds_integers makes_key needs_fitting",
     "Store": "overlaps",
     "StoreError": "status",
@@ -80,7 +83,7 @@ def _entries(name, value):
             facts = [_signature(value).replace(" transform=", " *, transform=")]
         elif value not in NOT_CONSTRUCTED:
             facts = [_signature(value)]
-        if issubclass(value, tuple):
+        if issubclass(value, tuple) and value not in _REPORTS:
             facts.append(f"unpacks to {', '.join(value._fields)}")
         yield name, facts
         for member in sorted(_members(value)):
