@@ -35,12 +35,16 @@ lint: install
 	stubs=$$(mktemp -d) && PYTHON=$(BIN)/python sh proto/generate.sh $$stubs && \
 	    for stub in $$stubs/*; do cmp $$stub proto/$${stub##*/} || exit; done && rm -r $$stubs
 
-bench: .venv/installed runs/clicks/valid runs/peer-torch/installed runs/peer-paddle/installed
-	$(BIN)/python benchmarks/compare.py runs/clicks $(BENCH) \
+bench: .venv/installed runs/clicks/valid runs/bags/valid \
+    runs/peer-torch/installed runs/peer-paddle/installed
+	$(BIN)/python benchmarks/compare.py runs/clicks --bags runs/bags $(BENCH) \
 	    --torch runs/peer-torch/bin/python --paddle runs/peer-paddle/bin/python
 
 runs/clicks/valid: | .venv/installed
 	$(BIN)/python benchmarks/peers/make_clicks.py runs/clicks
+
+runs/bags/valid: | .venv/installed
+	$(BIN)/python benchmarks/peers/make_clicks.py runs/bags --rows 500000 --keys 3
 
 runs/peer-%/installed: benchmarks/peers/%.txt
 	$(PYTHON) -m venv $(@D)

@@ -3,36 +3,55 @@
     make bench [BENCH="--only standard small --repeats 5"]
 
 Prints each contestant's median rows a second with its spread, AUC and peak memory, and then the
-ratios. Run it on an otherwise idle machine.
+ratios with their targets. Run it on an otherwise idle machine.
 """
 
 import argparse
-import contextlib
 import json
-import os
-import statistics
 import sys
 import tempfile
-import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
-import psutil
+from common import HERE, OWN_NETWORK, pin_to_cores, read_through, table, train, watched
 
-HERE = Path(__file__).parent
-CORES = 2
+from slotrain.trainer.cpu.bf16_gemm import has_bf16
+
 NETS = {"small": [64, 32], "standard": [512, 256, 128, 32]}
+SECOND_DIM, SECOND_KEYS, SECOND_NET = 16, 3, [400, 400, 400]
 #: A run of ours counts only if its AUC is at most this far below PyTorch's on the same net.
 AUC_SLACK = 0.002
+MATMUL_TARGET = 0.7
 
-#: For each comparison: our contestant, and those of whom the fastest is the yardstick.
+
+class Comparison(NamedTuple):
+    ours: str
+    #: The fastest of them is the yardstick.
+    others: list[str]
+    target: float | None = None
+    #: PyTorch's AUC on this net is the bar.
+    net: str | None = "standard"
+
+    def contestants(self) -> list[str]:
+        return [self.ours, *self.others, *([f"PyTorch {self.net}"] if self.net else [])]
+
+
 COMPARISONS = {
-    "load": ("slotrain load", ["Paddle load"]),
-    **{net: (f"slotrain {net}", [f"PyTorch {net}", f"Paddle {net}"]) for net in NETS},
-    **{f"cluster-{net}": (f"slotrain cluster {net}", [f"Paddle server {net}"]) for net in NETS},
-    **{f"queue-{net}": (f"slotrain queue {net}", [f"slotrain {net}"]) for net in NETS},
-    "sync": ("slotrain sync standard", ["slotrain standard"]),
-    "cluster-sync": ("slotrain cluster sync standard", ["slotrain cluster standard"]),
+    "load": Comparison("slotrain load", ["Paddle load"], 6, None),
+    "small": Comparison("slotrain small", ["PyTorch small", "Paddle small"], 4, "small"),
+    "standard": Comparison("slotrain standard", ["PyTorch standard", "Paddle standard"], 3),
+    "bf16": Comparison("slotrain standard bf16", ["PyTorch standard bf16"], 3.5),
+    "cluster-small": Comparison("slotrain cluster small", ["Paddle server small"], 5, "small"),
+    "cluster-standard": Comparison("slotrain cluster standard", ["Paddle server standard"]),
+    "cluster-bf16": Comparison("slotrain cluster standard bf16", ["Paddle server standard"], 4),
+    "queue-small": Comparison("slotrain queue small", ["slotrain small"], 0.75, "small"),
+    "queue-standard": Comparison("slotrain queue standard", ["slotrain standard"], 0.75),
+    "sync": Comparison("slotrain sync standard", ["slotrain standard"], 0.75),
+    "cluster-sync": Comparison("slotrain cluster sync standard", ["slotrain cluster standard"]),
+    "second": Comparison("slotrain second shape", ["PyTorch second shape"], None, "second shape"),
 }
 
 
@@ -42,114 +61,140 @@ class Result(NamedTuple):
     peak_bytes: int
 
 
-def commands(arguments: argparse.Namespace, output: str) -> dict[str, list[Any]]:
-    data, peers = arguments.data, HERE / "peers"
-    ours = [sys.executable, "-P", "-m", "slotrain", "train", HERE / "bench.yaml", "--fresh"]
-    ours += [f"output={output}", f"data.train={data}/train", f"data.valid={data}/valid"]
-    paddle = [arguments.paddle, peers / "peer_paddle.py"]
-    # Paddle's server listens on every interface, so it gets a network of its own.
-    alone = [
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "sh",
-        "-c",
-        'ip link set lo up; exec "$@"',
-        "sh",
-    ]
+def ours(output: Path, data: Path, *settings: str) -> Result:
+    read_through(data / "train")
+    paths = f"data.train={data}/train", f"data.valid={data}/valid"
+    summary, finished = train(output, *paths, *settings)
+    return Result(summary["rows_per_second"], summary["valid"]["auc"], finished.peak_bytes)
+
+
+def our_load(output: Path, data: Path) -> Result:
+    rows = read_through(data / "train")
+    paths = f"data.train={data}/train", f"data.valid={data}/valid"
+    summary, finished = train(output, *paths, "train.max_steps=0")
+    return Result(rows / summary["load_seconds"], None, finished.peak_bytes)
+
+
+def peer(data: Path, *command: Any) -> Result:
+    read_through(data / "train")
+    finished = watched(command)
+    result = json.loads(finished.printed.splitlines()[-1])
+    speed = max(result["samples_per_s"], result.get("first_epoch_samples_per_s", 0))
+    return Result(speed, result.get("auc"), finished.peak_bytes)
+
+
+def contestants(arguments: argparse.Namespace, output: Path) -> dict[str, Callable[[], Result]]:
+    data, bags = arguments.data, arguments.bags
+    torch = arguments.torch, HERE / "peers/peer_torch.py"
+    paddle = arguments.paddle, HERE / "peers/peer_paddle.py"
+    second = f"model.embedding_dim={SECOND_DIM}", f"model.hidden={SECOND_NET}"
+    their_second = "--dim", SECOND_DIM, "--keys", SECOND_KEYS, "--hidden", *SECOND_NET
     found = {
-        "slotrain load": [*ours, "train.max_steps=0"],
-        "Paddle load": [*paddle, "load", data / "train", "--epochs", 1],
+        "slotrain load": partial(our_load, output, data),
+        "Paddle load": partial(peer, data, *paddle, "load", data / "train"),
+        "slotrain second shape": partial(ours, output, bags, *second),
+        "PyTorch second shape": partial(peer, bags, *torch, bags, *their_second),
     }
     for net, hidden in NETS.items():
-        own = [*ours, f"model.hidden={hidden}"]
-        theirs = [data / "train", "--epochs", 1, "--fc", "-".join(map(str, hidden))]
+        local = partial(ours, output, data, f"model.hidden={hidden}")
+        cluster = partial(local, "cluster.servers=1")
+        pytorch = partial(peer, data, *torch, data, "--hidden", *hidden)
+        # Paddle gets a second pass, with its kernels and keys in place, and the faster one counts.
+        passes = data / "train", "--epochs", 2, "--fc", "-".join(map(str, hidden))
         found |= {
-            f"slotrain {net}": own,
-            f"slotrain queue {net}": [*own, "data.dataset=queue"],
-            f"slotrain sync {net}": [*own, "train.mode=sync"],
-            f"slotrain cluster {net}": [*own, "cluster.servers=1"],
-            f"slotrain cluster sync {net}": [*own, "cluster.servers=1", "train.mode=sync"],
-            f"PyTorch {net}": [arguments.torch, peers / "peer_torch.py", data, "--hidden", *hidden],
-            f"Paddle {net}": [*paddle, "local", *theirs],
-            f"Paddle server {net}": [*alone, *paddle, "ps", *theirs],
+            f"slotrain {net}": local,
+            f"slotrain {net} bf16": partial(local, "train.precision=bf16"),
+            f"slotrain queue {net}": partial(local, "data.dataset=queue"),
+            f"slotrain sync {net}": partial(local, "train.mode=sync"),
+            f"slotrain cluster {net}": cluster,
+            f"slotrain cluster {net} bf16": partial(cluster, "train.precision=bf16"),
+            f"slotrain cluster sync {net}": partial(cluster, "train.mode=sync"),
+            f"PyTorch {net}": pytorch,
+            f"PyTorch {net} bf16": partial(pytorch, "--bf16"),
+            f"Paddle {net}": partial(peer, data, *paddle, "local", *passes),
+            # Its server listens on every interface.
+            f"Paddle server {net}": partial(peer, data, *OWN_NETWORK, *paddle, "ps", *passes),
         }
-    return found
+    return dict(found)
 
 
-def watched(command: list[Any]) -> tuple[str, int]:
-    """A command's output, and the peak of its processes' resident memory together."""
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
-        process, peak = psutil.Popen(list(map(str, command)), stdout=out, stderr=log), 0
-        while process.poll() is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
-            time.sleep(0.5)
-        out.seek(0)
-        log.seek(0)
-        if process.returncode:
-            sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read()}")
-        return out.read(), peak
+def speeds(runs: list[Result]) -> list[float]:
+    return [run.rows_per_second for run in runs]
 
 
-def measure(name: str, command: list[Any], output: str, rows: int) -> Result:
-    printed, peak = watched(command)
-    if not name.startswith("slotrain"):
-        result = json.loads(printed.splitlines()[-1])
-        return Result(result["samples_per_s"], result.get("auc"), peak)
-    summary = json.loads(Path(output, "summary.json").read_text())
-    if name == "slotrain load":
-        return Result(rows / summary["load_seconds"], None, peak)
-    return Result(summary["rows_per_second"], summary["valid"]["auc"], peak)
+def auc(runs: list[Result]) -> float:
+    return median(run.auc or 0 for run in runs)
 
 
-def report(results: dict[str, list[Result]], chosen: list[str]) -> None:
-    speed = {
-        name: statistics.median(r.rows_per_second for r in runs) for name, runs in results.items()
-    }
-    auc = {name: statistics.median(run.auc or 0 for run in runs) for name, runs in results.items()}
-    print(
-        "| Contestant | Rows a second | Slowest to fastest | AUC | Peak GB |\n|---|---|---|---|---|"
-    )
-    for name, runs in results.items():
-        low, high = (extreme(run.rows_per_second for run in runs) for extreme in (min, max))
-        peak = max(run.peak_bytes for run in runs) / 1e9
-        shown = f"{auc[name]:.4f}" if auc[name] else ""
-        print(f"| {name} | {speed[name]:,.0f} | {low:,.0f} to {high:,.0f} | {shown} | {peak:.1f} |")
-    print("\n| Work | Against | Ratio |\n|---|---|---|")
-    for comparison in chosen:
-        ours, others = COMPARISONS[comparison]
-        best = max((other for other in others if other in speed), key=speed.__getitem__)
-        floor = auc.get(f"PyTorch {ours.split()[-1]}", 0) - AUC_SLACK
-        void = " (void: AUC too low)" if auc[ours] and auc[ours] < floor else ""
-        print(f"| {ours} | {best} | {speed[ours] / speed[best]:.2f}{void} |")
+def contestant_row(name: str, runs: list[Result]) -> list[str]:
+    rates = speeds(runs)
+    return [
+        name,
+        f"{median(rates):,.0f}",
+        f"{min(rates):,.0f} to {max(rates):,.0f}",
+        f"{auc(runs):.4f}" if auc(runs) else "",
+        f"{max(run.peak_bytes for run in runs) / 1e9:.1f}",
+    ]
+
+
+def judged(ratio: float, rounds: list[float], target: float | None) -> list[str]:
+    verdict = "" if target is None else "met" if ratio >= target else "missed"
+    return [f"{ratio:.2f}", f"{min(rounds):.2f} to {max(rounds):.2f}", f"{target or ''}", verdict]
+
+
+def ratio_row(comparison: Comparison, results: dict[str, list[Result]]) -> list[str]:
+    name, others, target, net = comparison
+    if name not in results:
+        return [name, others[0], "", "", f"{target}", "not run: this processor has no bf16"]
+    best = max(others, key=lambda other: median(speeds(results[other])))
+    own, theirs = speeds(results[name]), speeds(results[best])
+    rounds = [a / b for a, b in zip(own, theirs, strict=True)]
+    row = [name, best, *judged(median(own) / median(theirs), rounds, target)]
+    if (
+        net
+        and min(run.auc or 0 for run in results[name]) < auc(results[f"PyTorch {net}"]) - AUC_SLACK
+    ):
+        row[-1] = "void: AUC too low"
+    return row
+
+
+def matmul_row(repeats: int) -> list[str]:
+    command = sys.executable, HERE / "matmul.py"
+    runs = [json.loads(watched(command).printed.splitlines()[-1]) for _ in range(repeats)]
+    gflops, peak = (median(run[key] for run in runs) for key in ("gflops", "peak_gflops"))
+    shares = [run["share"] for run in runs]
+    names = f"slotrain matrix products, {gflops:.0f} GFLOP/s", f"A core's peak, {peak:.0f} GFLOP/s"
+    return [*names, *judged(median(shares), shares, MATMUL_TARGET)]
 
 
 def main() -> None:
+    choices = [*COMPARISONS, "matmul"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="the folder that peers/make_clicks.py wrote")
+    parser.add_argument("--bags", type=Path, help=f"one that it wrote with --keys {SECOND_KEYS}")
     parser.add_argument("--torch", required=True, help="the Python that has peers/torch.txt")
     parser.add_argument("--paddle", required=True, help="the Python that has peers/paddle.txt")
-    parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
+    parser.add_argument("--only", nargs="+", choices=choices, default=choices)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
-    rows = 0
-    for file in (arguments.data / "train").iterdir():
-        rows += file.read_bytes().count(b"\n")
-    names: list[str] = []
-    for ours, others in map(COMPARISONS.__getitem__, arguments.only):
-        net = ours.split()[-1]
-        names += [ours, *others, *[f"PyTorch {net}"] * (net in NETS)]
-    results: dict[str, list[Result]] = {name: [] for name in names}
+    if "second" in arguments.only and not arguments.bags:
+        parser.error("the second shape needs --bags; or leave it out with --only")
+    pin_to_cores()
+    chosen = [COMPARISONS[key] for key in arguments.only if key in COMPARISONS]
+    possible = [one for one in chosen if has_bf16() or "bf16" not in one.ours]
+    results: dict[str, list[Result]] = {name: [] for one in possible for name in one.contestants()}
     with tempfile.TemporaryDirectory() as output:
-        known = commands(arguments, output)
+        known = contestants(arguments, Path(output))
         for _ in range(arguments.repeats):
             for name, runs in results.items():
-                runs.append(measure(name, known[name], output, rows))
+                runs.append(known[name]())
                 print(name, runs[-1], file=sys.stderr)
-    report(results, arguments.only)
+    ratios = [ratio_row(comparison, results) for comparison in chosen]
+    if "matmul" in arguments.only:
+        ratios.append(matmul_row(arguments.repeats))
+    header = "Contestant", "Rows a second", "Slowest to fastest", "AUC", "Peak GB"
+    print(table(header, (contestant_row(*item) for item in results.items())), end="\n\n")
+    print(table(("Work", "Against", "Ratio", "Over the rounds", "Target", "Result"), ratios))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python make_clicks.py OUT --rows 2000000        (needs numpy and pyarrow)
 
-A line holds a label, 13 dense floats and 26 sparse slots of one 63-bit key each.
+A line holds a label, 13 dense floats and 26 sparse slots of 63-bit keys: one each, or --keys.
 Keys follow a power law over the vocabulary sizes of Criteo's Display Ads data.
 Prints the click rate and the AUC of the planted model, which no trainer can beat.
 """
@@ -21,6 +21,8 @@ VOCABULARY = [
 ]  # fmt: skip
 DENSE = 13
 SKEW = 1.1
+#: --salt changes only rarer keys than these, so that a step has as many distinct keys as before.
+COMMON_RANKS = 1000
 
 
 def mix(x: np.ndarray) -> np.ndarray:
@@ -34,23 +36,31 @@ def effect(keys: np.ndarray, salt: int) -> np.ndarray:
     return (mix(keys + np.uint64(salt)) >> np.uint64(11)) / 2.0**52 - 1
 
 
-def draw(rng: np.random.Generator, rows: int) -> tuple[pa.Table, np.ndarray, np.ndarray]:
+def pooled(bags: np.ndarray, salt: int) -> np.ndarray:
+    """Every key of a bag counts, and the spread is that of one key."""
+    return effect(bags, salt).sum(0) / np.sqrt(len(bags))
+
+
+def draw(
+    rng: np.random.Generator, rows: int, bag: int = 1, salt: int = 0
+) -> tuple[pa.Table, np.ndarray, np.ndarray]:
     dense = rng.random((DENSE, rows)).round(4)
     keys = []
     for slot, size in enumerate(VOCABULARY):
         top = (size + 1) ** (1 - SKEW)
-        rank = ((1 + rng.random(rows) * (top - 1)) ** (1 / (1 - SKEW))).astype(np.uint64)
+        rank = ((1 + rng.random((bag, rows)) * (top - 1)) ** (1 / (1 - SKEW))).astype(np.uint64)
+        rank[rank > COMMON_RANKS] += np.uint64(salt << 40)
         keys.append((mix(rank + np.uint64(slot << 32)) >> np.uint64(1)) | np.uint64(1))
     logit = -1.5 + np.linspace(-0.6, 0.6, DENSE) @ (dense - 0.5)
-    logit += 0.3 * sum(effect(k, 1) for k in keys)
+    logit += 0.3 * sum(pooled(k, 1) for k in keys)
     logit += 0.6 * sum(
-        effect(a, 2) * effect(b, 2) for a, b in zip(keys[::2], keys[1::2], strict=False)
+        pooled(a, 2) * pooled(b, 2) for a, b in zip(keys[::2], keys[1::2], strict=False)
     )
     label = (rng.random(rows) < 1 / (1 + np.exp(-logit))).astype(np.int8)
     one = np.ones(rows, np.int8)
     columns = [one, label, one * DENSE, *dense]
     for k in keys:
-        columns += [one, k]
+        columns += [one * bag, *k]
     return pa.table(columns, names=[str(i) for i in range(len(columns))]), label, logit
 
 
@@ -65,13 +75,15 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--rows", type=int, default=2_000_000)
     parser.add_argument("--files", type=int, default=8)
+    parser.add_argument("--keys", type=int, default=1, choices=range(1, 128), metavar="PER_SLOT")
+    parser.add_argument("--salt", type=int, default=0, help="gives the rare keys other values")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     rng = np.random.default_rng(args.seed)
     plain = pyarrow.csv.WriteOptions(include_header=False, delimiter=" ")
     parts = [(f"train/part-{i:03}", args.rows // args.files) for i in range(args.files)]
     for name, rows in [*parts, ("valid/part-000", 100_000)]:
-        table, label, logit = draw(rng, rows)
+        table, label, logit = draw(rng, rows, args.keys, args.salt)
         (args.out / name).parent.mkdir(parents=True, exist_ok=True)
         pyarrow.csv.write_csv(table, args.out / name, plain)
     print(json.dumps({"click_rate": float(label.mean()), "best_auc": auc(label, logit)}))

@@ -2,7 +2,7 @@
 
 Line layout: label (uint64 x1), dense (float x13), C1..C26 (uint64 x1 each).
 
-  load   InMemoryDataset.load_into_memory with 1 and with 2 threads
+  load   InMemoryDataset.load_into_memory, the fastest of its repeats
   ps     fleet async parameter server: one server process and one worker process
   local  one process, a bounded table (keys modulo 1,000,001), lazy Adam
 
@@ -244,27 +244,17 @@ def train(paddle, args, exe, program, inputs, loss):
 
 
 def run_load(paddle, args):
-    inputs, by_threads = declare_inputs(paddle), {}
-    megabytes = sum(map(os.path.getsize, args.files)) / 1e6
-    for threads in sorted({1, args.threads}):
-        seconds = []
-        for _ in range(args.epochs):
-            dataset = open_dataset(paddle, args, inputs, threads, "memory")
-            seconds.append(timed(dataset.load_into_memory))
-            rows = int(dataset.get_memory_data_size())
-            dataset.release_memory()
-            del dataset
-        best = min(seconds)
-        by_threads[threads] = {
-            "samples_per_s": round(rows / best),
-            "mb_per_s": round(megabytes / best, 1),
-            "seconds": [round(s, 3) for s in seconds],
-        }
+    inputs, seconds = declare_inputs(paddle), []
+    for _ in range(args.epochs):
+        dataset = open_dataset(paddle, args, inputs, args.threads, "memory")
+        seconds.append(timed(dataset.load_into_memory))
+        rows = int(dataset.get_memory_data_size())
+        dataset.release_memory()
+        del dataset
     return {
-        "samples_per_s": by_threads[args.threads]["samples_per_s"],
+        "samples_per_s": round(rows / min(seconds)),
         "rows": rows,
-        "mb": round(megabytes, 1),
-        "by_threads": by_threads,
+        "seconds": [round(s, 3) for s in seconds],
     }
 
 
@@ -404,7 +394,7 @@ def launch(args):
         with open(result_path) as f:
             result = json.load(f)
     shown = {
-        "load": ["pipe"],
+        "load": ["pipe", "threads"],
         "ps": ["fc", "batch", "threads", "dataset", "lookup", "blas", "bias", "shards", "merge"],
         "local": ["fc", "batch", "threads", "dataset", "lookup", "blas", "bias", "engine"],
     }[args.mode]

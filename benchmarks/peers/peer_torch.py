@@ -1,6 +1,6 @@
 """Train the benchmark's model with PyTorch and FBGEMM's fused embedding tables (TorchRec's).
 
-    python peer_torch.py DATA [--hidden 64 32] [--bf16]
+    python peer_torch.py DATA [--hidden 64 32] [--keys 3] [--bf16]
     (needs torch 2.13.0, fbgemm-gpu-cpu 1.8.0, numpy and pyarrow)
 
 The peer gets every advantage: parsing, hashing keys into fixed tables and batching
@@ -23,9 +23,9 @@ SLOTS = len(VOCABULARY)
 BUCKETS = np.minimum(np.array(VOCABULARY) * 20, 1_000_003) | 1
 
 
-def read(folder: Path, batch: int) -> list[tuple[torch.Tensor, ...]]:
+def read(folder: Path, batch: int, bag: int) -> list[tuple[torch.Tensor, ...]]:
     names = ["f1"] + [f"f{3 + i}" for i in range(DENSE)]
-    names += [f"f{4 + DENSE + 2 * i}" for i in range(SLOTS)]
+    names += [f"f{4 + DENSE + (1 + bag) * i + k}" for i in range(SLOTS) for k in range(bag)]
     table = pa.concat_tables(
         pyarrow.csv.read_csv(
             path,
@@ -38,7 +38,8 @@ def read(folder: Path, batch: int) -> list[tuple[torch.Tensor, ...]]:
     columns = [column.to_numpy() for column in table.columns]
     label = torch.tensor(columns[0], dtype=torch.float32)
     dense = torch.tensor(np.stack(columns[1 : 1 + DENSE], 1), dtype=torch.float32)
-    keys = torch.tensor(np.stack(columns[1 + DENSE :]) % BUCKETS[:, None])
+    by_slot = np.stack(columns[1 + DENSE :]).reshape(SLOTS, bag, -1).transpose(0, 2, 1)
+    keys = torch.tensor(by_slot % BUCKETS[:, None, None])
     cuts = [slice(i, i + batch) for i in range(0, len(label) - batch + 1, batch)]
     return [(label[cut], dense[cut], keys[:, cut].flatten()) for cut in cuts]
 
@@ -61,6 +62,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--hidden", type=int, nargs="+", default=[512, 256, 128, 32])
     parser.add_argument("--dim", type=int, default=8, help="FBGEMM needs a multiple of 4")
+    parser.add_argument("--keys", type=int, default=1, help="of each slot; their rows are summed")
     parser.add_argument("--batch", type=int, default=512)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--bf16", action="store_true")
@@ -76,14 +78,14 @@ def main() -> None:
         net.extend([torch.nn.Linear(a, b), torch.nn.ReLU(inplace=True)])
     net.append(torch.nn.Linear(widths[-1], 1))
     adam = torch.optim.Adam(net.parameters(), lr=1e-3, fused=True)
-    offsets = torch.arange(SLOTS * args.batch + 1)
+    offsets = torch.arange(SLOTS * args.batch + 1) * args.keys
 
     def logit(dense: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         features = torch.cat([tables(keys, offsets), dense], 1)
         with torch.autocast("cpu", torch.bfloat16, enabled=args.bf16):
             return net(features).float().squeeze(1)
 
-    train = read(args.data / "train", args.batch)
+    train = read(args.data / "train", args.batch, args.keys)
     start = time.perf_counter()
     for label, dense, keys in train:
         adam.zero_grad()
@@ -91,8 +93,9 @@ def main() -> None:
         adam.step()
     speed = len(train) * args.batch / (time.perf_counter() - start)
 
+    valid = read(args.data / "valid", args.batch, args.keys)
     with torch.no_grad():
-        scored = [(label, logit(*rest)) for label, *rest in read(args.data / "valid", args.batch)]
+        scored = [(label, logit(*rest)) for label, *rest in valid]
     label, score = (torch.cat(part).numpy() for part in zip(*scored, strict=False))
     print(json.dumps({"samples_per_s": round(speed), "auc": round(auc(label, score), 4)}))
 
