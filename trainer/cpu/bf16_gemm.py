@@ -170,6 +170,8 @@ def _left_rows(
         for row in range(min(TILE_ROWS, len(a) - i)):
             for line in range(0, lines, LANES):
                 at = address_of(a) + ((i + row) * stride + k + 2 * line) * FLOAT_BYTES
+                prefetch(at + TILE_ROWS * stride * FLOAT_BYTES)
+                prefetch(at + (TILE_ROWS * stride + LANES) * FLOAT_BYTES)
                 _pair_along(strip + (row * padded + line) * FLOAT_BYTES, at, depth - 2 * line)
         return strip, padded, 1
     if i % STRIP_ROWS == 0:

@@ -18,6 +18,7 @@ from slotrain.trainer.cpu.vectors import (
     FLOAT_BYTES,
     LANES,
     REGISTERS,
+    VECTOR,
     WORD,
     Vectors,
     address_of,
@@ -61,19 +62,28 @@ def _tile(width: int, multiply_add: Callable[..., Any]) -> Callable[..., Any]:
             )
             return [vectors.at(address, builder.mul(row, stride)) for row in clamped]
 
-        def cells(address: Any, stride: Any, count: Any) -> list[tuple[Any, Any]]:
+        def cells(address: Any, stride: Any, masks: list[Any]) -> list[tuple[Any, Any]]:
             return [
-                (vectors.at(row, vector * LANES), vectors.first_lanes(count, vector * LANES))
+                (vectors.at(row, vector * LANES), mask)
                 for row in row_starts(address, stride)
-                for vector in range(width)
+                for vector, mask in enumerate(masks)
             ]
 
-        sums = [
-            cgutils.alloca_once_value(builder, vectors.load(*cell))
-            for cell in cells(start, start_stride, start_columns)
-        ]
+        sums = [cgutils.alloca_once(builder, VECTOR) for _ in range(TILE_ROWS * width)]
+        for masks in vectors.masks(start_columns, width):
+            for total, cell in zip(sums, cells(start, start_stride, masks), strict=True):
+                builder.store(vectors.load(*cell), total)
         a_rows = row_starts(a, a_stride)
+        for place, _ in cells(out, out_stride, [None] * width):
+            vectors.prefetch(place)
+        # Plain rows stream well, but the next tile's are far. A strip's lines are too far apart.
+        is_strip = builder.icmp_signed(">", a_step, WORD(1))
+        ahead = builder.select(
+            is_strip, vectors.at(a_rows[-1], a_step, 16), vectors.at(a, a_stride, TILE_ROWS)
+        )
+        ahead_step = builder.select(is_strip, a_step, WORD(TILE_ROWS))
         with cgutils.for_range(builder, depth) as loop:
+            vectors.prefetch(vectors.at(ahead, builder.mul(loop.index, ahead_step)))
             line = vectors.at(panel, loop.index, PANEL)
             right = [vectors.load(vectors.at(line, vector * LANES)) for vector in range(width)]
             along = builder.mul(loop.index, a_step)
@@ -82,8 +92,9 @@ def _tile(width: int, multiply_add: Callable[..., Any]) -> Callable[..., Any]:
                 left = vectors.splat(builder.load(pointer))
                 for total, factor in zip(sums[row * width :], right, strict=False):
                     builder.store(multiply_add(vectors, left, factor, builder.load(total)), total)
-        for total, cell in zip(sums, cells(out, out_stride, columns), strict=True):
-            vectors.store(vectors.at_least(builder.load(total), floor), *cell)
+        for masks in vectors.masks(columns, width):
+            for total, cell in zip(sums, cells(out, out_stride, masks), strict=True):
+                vectors.store(vectors.at_least(builder.load(total), floor), *cell)
         return context.get_dummy_value()
 
     def typer(

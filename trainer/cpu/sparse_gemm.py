@@ -102,12 +102,10 @@ def _rows(width: int) -> Callable[..., Any]:
                 builder.store(vectors.multiply_add(factor, right, builder.load(total)), total)
             builder.branch(test)
             builder.position_at_end(done)
-            for vector, total in enumerate(sums):
-                vectors.store(
-                    vectors.at_least(builder.load(total), floor),
-                    vectors.at(row_of(out, loop.index), vector * LANES),
-                    vectors.first_lanes(columns, vector * LANES),
-                )
+            for masks in vectors.masks(columns, width):
+                for vector, (total, mask) in enumerate(zip(sums, masks, strict=True)):
+                    place = vectors.at(row_of(out, loop.index), vector * LANES)
+                    vectors.store(vectors.at_least(builder.load(total), floor), place, mask)
         return context.get_dummy_value()
 
     def typer(
@@ -209,12 +207,14 @@ def sparse_gemm(
                     _copy(panel, _PANEL, source, columns, depth, width)
                 start, target = (sums, _PANEL) if k else (first_sums, 0), (sums, _PANEL)
                 floor = np.float32(0.0 if relu and k + depth == inner else -np.inf)
+                size = (height, _PANEL, depth)
                 if k + depth == inner and not swapped:
+                    size = (height, width, depth)
                     target = (address_of(out) + (i * columns + j) * FLOAT_BYTES, columns)
                 if width > 6 * LANES:
-                    _whole_rows((height, width, depth), left, panel, start, target, floor)
+                    _whole_rows(size, left, panel, start, target, floor)
                 else:
-                    _short_rows((height, width, depth), left, panel, start, target, floor)
+                    _short_rows(size, left, panel, start, target, floor)
             if swapped:
                 corner = address_of(out) + (j * rows + i) * FLOAT_BYTES
                 _transpose(corner, rows, sums, _PANEL, height, width)

@@ -3,6 +3,7 @@
 Addresses are integers, in bytes.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -46,6 +47,18 @@ class Vectors:
         """A mask of the lanes that lie below `count`, for a vector that starts at `skipped`."""
         lanes = ir.VectorType(_INT, LANES)(list(range(skipped, skipped + LANES)))
         return self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(count, _INT)))
+
+    def masks(self, count: Any, width: int) -> Iterator[list[Any]]:
+        """The masks of `count` floats in `width` vectors. The caller's loop writes two branches.
+
+        Whole vectors get None, since masks are slow without AVX-512 and not free with it.
+        """
+        is_whole = self.builder.icmp_signed(">=", count, WORD(width * LANES))
+        with self.builder.if_else(is_whole, likely=True) as (whole, short):
+            with whole:
+                yield [None] * width
+            with short:
+                yield [self.first_lanes(count, vector * LANES) for vector in range(width)]
 
     def line_mask(self, line: int, lines: Any, length: Any) -> Any:
         """The first `length` lanes, or none for a line beyond the last."""
