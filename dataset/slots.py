@@ -70,6 +70,7 @@ class Slot:
     kind: Literal["sparse", "dense", "label", "weight", "id", "skip"]
     shape: PositiveInt | tuple[PositiveInt, ...] = 1
     dtype: str | None = None
+    _: dataclasses.KW_ONLY
     transform: Literal["log1p", "standardize", "bucketize", "hour_of_day", "weekday"] | None = None
     #: Sparse slots that name the same table share a key space.
     table: str | None = None

@@ -1,78 +1,25 @@
-"""The settings of tables and of the store that holds them. Cheap to import."""
+"""The settings of tables and of the store that holds them."""
 
 from collections import Counter
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import pydantic
 from pydantic import Field
 
-#: Each row optimizer's own settings, with their defaults, in the order that its kernel reads them.
-OPTIMIZER_SETTINGS: dict[str, dict[str, float]] = {
-    "rowwise_adagrad": {"eps": 1e-8, "initial_accumulator": 0.0},
-    "adagrad": {"eps": 1e-8, "initial_accumulator": 0.0},
-    "adam": {"eps": 1e-8, "beta1": 0.9, "beta2": 0.999},
-    "sgd": {},
-    "ftrl": {"beta": 1e-4, "l1": 0.0},
-}
+from slotrain._settings import Settings
+from slotrain.pserver.kernels.optimizers import HUGE, RowOptimizerConfig
 
 WORKERS_MAX = 4096
 
-#: Kernels compute in float32, where a setting outside these bounds would be zero or infinite.
-_TINY, _HUGE = 1e-30, 1e30
 
-
-class _Settings(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class RowOptimizerConfig(_Settings):
-    """How a row learns from its gradient. A setting that the optimizer lacks is None."""
-
-    name: Literal[*OPTIMIZER_SETTINGS] = "rowwise_adagrad"  # type: ignore[valid-type]
-    lr: float = Field(default=0.05, ge=0, le=_HUGE, description="The learning rate.")
-    l2: float = Field(
-        default=0.0, ge=0, le=_HUGE, description="Weight decay of the rows in a step."
-    )
-    eps: float | None = Field(
-        default=None, ge=_TINY, le=_HUGE, description="Added to the square root."
-    )
-    initial_accumulator: float | None = Field(
-        default=None, ge=0, le=_HUGE, description="Adagrad's sum of squares before the first step."
-    )
-    beta1: float | None = Field(default=None, ge=0, lt=1, description="Adam's decay of the mean.")
-    beta2: float | None = Field(default=None, ge=0, lt=1, description="Adam's decay of the square.")
-    beta: float | None = Field(
-        default=None, ge=_TINY, le=_HUGE, description="FTRL's smoothing term."
-    )
-    l1: float | None = Field(
-        default=None, ge=0, le=_HUGE, description="FTRL's pull towards exact zeros."
-    )
-
-    @pydantic.model_validator(mode="after")
-    def _fill_own_settings(self) -> Self:
-        own = OPTIMIZER_SETTINGS[self.name]
-        takes = ["lr", "l2", *own]
-        for setting, value in self:
-            if value is not None and setting not in ("name", *takes):
-                raise ValueError(f"{self.name} has no {setting}; it takes {', '.join(takes)}")
-        for setting, default in own.items():
-            if getattr(self, setting) is None:
-                object.__setattr__(self, setting, default)
-        return self
-
-    @pydantic.model_serializer(mode="wrap")
-    def _only_own_settings(self, serialize: pydantic.SerializerFunctionWrapHandler) -> Any:
-        return {key: value for key, value in serialize(self).items() if value is not None}
-
-
-class TableSettings(_Settings):
+class TableSettings(Settings):
     """What a job may set for a table. Decay and eviction happen in sweeps, at fixed steps."""
 
     optimizer: RowOptimizerConfig = RowOptimizerConfig()
     init_range: float = Field(
         default=0.01,
         ge=0,
-        le=_HUGE,
+        le=HUGE,
         description="First values are uniform within plus or minus this.",
     )
     admit_after: int = Field(
@@ -91,7 +38,7 @@ class TableSettings(_Settings):
         description="A sweep evicts keys unseen for more steps than this.",
     )
     min_score: float = Field(
-        default=0.0, ge=0, le=_HUGE, description="A sweep evicts rows whose score is under this."
+        default=0.0, ge=0, le=HUGE, description="A sweep evicts rows whose score is under this."
     )
     click_weight: float = Field(
         default=9.0, ge=0, le=1e6, description="A row's score is shows + click_weight * clicks."
@@ -108,13 +55,13 @@ class TableSettings(_Settings):
         return bool(self.max_unseen_steps or self.min_score or self.max_keys)
 
 
-class TableConfig(_Settings):
+class TableConfig(Settings):
     name: str = Field(min_length=1, max_length=1000)
     width: int = Field(ge=1, le=4096)
     settings: TableSettings = TableSettings()
 
 
-class Tls(_Settings):
+class Tls(Settings):
     """Paths of PEM files. Servers need the certificate and its key; clients need neither."""
 
     certificate: str | None = Field(default=None, description="The servers' certificate chain.")
@@ -127,7 +74,7 @@ class Tls(_Settings):
     )
 
 
-class StoreConfig(_Settings):
+class StoreConfig(Settings):
     #: In the order of `Keys`.
     tables: tuple[TableConfig, ...] = Field(max_length=4096)
     seed: int = 0

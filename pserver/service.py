@@ -48,8 +48,7 @@ class Service:
             reply = store.calls[method](request)
         if reply is None or isinstance(reply, bytes):
             return reply or b""
-        content: bytes = reply.SerializeToString()
-        return content
+        return bytes(reply.SerializeToString())
 
     def close(self) -> None:
         with self._opening:

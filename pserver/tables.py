@@ -14,7 +14,7 @@ from numba import types
 
 from slotrain._native import F32, U64
 from slotrain.pserver.checks import pinned, read_only
-from slotrain.pserver.config import OPTIMIZER_SETTINGS, StoreConfig, TableConfig
+from slotrain.pserver.config import StoreConfig, TableConfig
 from slotrain.pserver.faults import BadRequestError, OverBudgetError, UnknownTableError
 from slotrain.pserver.kernels import bulk, layout
 from slotrain.pserver.kernels.index import HASH_TAG
@@ -40,7 +40,7 @@ def bulk_kernel(kernel: Any) -> Any:
 
 
 def state_floats(table: TableConfig) -> int:
-    return OPTIMIZERS[table.settings.optimizer.name][1](table.width)
+    return OPTIMIZERS[table.settings.optimizer.name].state_floats(table.width)
 
 
 def cell_count(table: TableConfig, waiting: bool) -> int:
@@ -59,7 +59,7 @@ def _memory_bytes() -> int:
 def describe(table: TableConfig, seed: int) -> tuple[Any, ...]:
     """The fields of `layout.TABLE`."""
     settings, optimizer = table.settings, table.settings.optimizer
-    own = [getattr(optimizer, name) for name in OPTIMIZER_SETTINGS[optimizer.name]]
+    own = [getattr(optimizer, name) for name in OPTIMIZERS[optimizer.name].defaults]
     salt = hashlib.sha256(f"{seed}/{table.name}".encode()).digest()[:8]
     fields = (
         settings.model_dump()

@@ -16,7 +16,8 @@ import pyarrow.compute as pc
 from slotrain.dataset.lines import Lines, read_lines
 from slotrain.dataset.sources import Chunk, File, list_files
 from slotrain.errors import InputError, suggest
-from slotrain.pserver.config import RowOptimizerConfig, StoreConfig, TableConfig, TableSettings
+from slotrain.pserver.config import StoreConfig, TableConfig, TableSettings
+from slotrain.pserver.kernels.optimizers import RowOptimizerConfig
 from slotrain.pserver.partition import Partition, Share
 from slotrain.pserver.records import CLICKS, SHOWS, WEIGHTS, Records, hashes_of
 from slotrain.pserver.snapshots.folder import Folder

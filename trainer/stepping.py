@@ -20,7 +20,8 @@ from slotrain.dataset.share import Step
 from slotrain.dataset.slots import Layout, Slot, expand
 from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError, first_fault, suggest
-from slotrain.pserver.config import RowOptimizerConfig, StoreConfig, TableConfig, TableSettings
+from slotrain.pserver.config import StoreConfig, TableConfig, TableSettings
+from slotrain.pserver.kernels.optimizers import RowOptimizerConfig
 from slotrain.pserver.snapshots.folder import Folder
 from slotrain.trainer.devices import local_parameters, new_worker
 from slotrain.trainer.given_rows import Rows, batches_of, columns_of

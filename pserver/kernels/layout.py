@@ -56,7 +56,7 @@ TABLE = _struct(
     init_range="f4",
     lr="f4",
     l2="f4",
-    # The optimizer's own settings, in the order of `OPTIMIZER_SETTINGS`.
+    # The optimizer's own settings, in the order of its `defaults`.
     own0="f4",
     own1="f4",
     own2="f4",

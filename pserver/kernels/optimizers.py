@@ -1,36 +1,49 @@
-"""The row optimizers. A row's state follows its weights in memory, and starts as zeros.
+"""The row optimizers and their settings. A row's state follows its weights, and starts as zeros.
 
-Each takes the table, its tally, the addresses of the weights and of the gradient, the learning
+Each rule takes the table, its tally, the addresses of the weights and of the gradient, the learning
 rate, and the number of steps so far with this one.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+import pydantic
+from pydantic import Field
 
 from slotrain._native import inline
+from slotrain._settings import Settings
 from slotrain.pserver.kernels.memory import float32s
 from slotrain.pserver.kernels.vector import SPAN, if_above, load, put, root, total
 
 Rule = Callable[[Any, Any, int, int, Any, int], None]
 
-#: By name: the rule, and the floats of state for a width.
-OPTIMIZERS: dict[str, tuple[Rule, Callable[[int], int]]] = {}
 
+class RowOptimizer(NamedTuple):
+    rule: Rule
+    #: For a width.
+    state_floats: Callable[[int], int]
+    #: Of its own settings, which the rule finds in this order as `table.own0` to `table.own2`.
+    defaults: dict[str, float]
+
+
+OPTIMIZERS: dict[str, RowOptimizer] = {}
+
+#: Kernels compute in float32, where a setting outside these bounds would be zero or infinite.
+_TINY, HUGE = 1e-30, 1e30
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
-def _row_optimizer(state_floats: Callable[[int], int]) -> Callable[[Rule], Rule]:
+def _row_optimizer(state_floats: Callable[[int], int], **defaults: float) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        OPTIMIZERS[rule.__name__] = inline(rule), state_floats
+        OPTIMIZERS[rule.__name__] = RowOptimizer(inline(rule), state_floats, defaults)
         return rule
 
     return register
 
 
-@_row_optimizer(state_floats=lambda width: 1)
+@_row_optimizer(state_floats=lambda width: 1, eps=1e-8, initial_accumulator=0.0)
 def rowwise_adagrad(table: Any, tally: Any, row: int, gradient: int, lr: Any, steps: int) -> None:
     width, eps, initial = table.width, table.own0, table.own1
     squares = _ZERO
@@ -45,7 +58,7 @@ def rowwise_adagrad(table: Any, tally: Any, row: int, gradient: int, lr: Any, st
     float32s(row)[width] = accumulator
 
 
-@_row_optimizer(state_floats=lambda width: width)
+@_row_optimizer(state_floats=lambda width: width, eps=1e-8, initial_accumulator=0.0)
 def adagrad(table: Any, tally: Any, row: int, gradient: int, lr: Any, steps: int) -> None:
     width, eps, initial = table.width, table.own0, table.own1
     for i in range(0, width, SPAN):
@@ -56,7 +69,7 @@ def adagrad(table: Any, tally: Any, row: int, gradient: int, lr: Any, steps: int
         put(row + 4 * width, i, width, squares)
 
 
-@_row_optimizer(state_floats=lambda width: 2 * width)
+@_row_optimizer(state_floats=lambda width: 2 * width, eps=1e-8, beta1=0.9, beta2=0.999)
 def adam(table: Any, tally: Any, row: int, gradient: int, lr: Any, steps: int) -> None:
     width, eps, beta1, beta2 = table.width, table.own0, table.own1, table.own2
     if tally.memo_steps != steps:
@@ -81,7 +94,7 @@ def sgd(table: Any, tally: Any, row: int, gradient: int, lr: Any, steps: int) ->
         put(row, i, width, w - lr * (load(gradient, i, width) + table.l2 * w))
 
 
-@_row_optimizer(state_floats=lambda width: 2 * width)
+@_row_optimizer(state_floats=lambda width: 2 * width, beta=1e-4, l1=0.0)
 def ftrl(table: Any, tally: Any, row: int, gradient: int, lr: Any, steps: int) -> None:
     """FTRL-Proximal, with the linear term kept times the rate, which may then change or be 0."""
     width, beta, l1 = table.width, table.own0, lr * table.own1
@@ -114,4 +127,42 @@ def _choice(number: int, rules: list[Rule]) -> Rule:
     return inline(choose)
 
 
-optimize = _choice(0, [rule for rule, _ in OPTIMIZERS.values()])
+optimize = _choice(0, [optimizer.rule for optimizer in OPTIMIZERS.values()])
+
+
+class RowOptimizerConfig(Settings):
+    """How a row learns from its gradient. A setting that the optimizer lacks is None."""
+
+    name: Literal[*OPTIMIZERS] = "rowwise_adagrad"  # type: ignore[valid-type]
+    lr: float = Field(default=0.05, ge=0, le=HUGE, description="The learning rate.")
+    l2: float = Field(default=0.0, ge=0, le=HUGE, description="Weight decay of the rows in a step.")
+    eps: float | None = Field(
+        default=None, ge=_TINY, le=HUGE, description="Added to the square root."
+    )
+    initial_accumulator: float | None = Field(
+        default=None, ge=0, le=HUGE, description="Adagrad's sum of squares before the first step."
+    )
+    beta1: float | None = Field(default=None, ge=0, lt=1, description="Adam's decay of the mean.")
+    beta2: float | None = Field(default=None, ge=0, lt=1, description="Adam's decay of the square.")
+    beta: float | None = Field(
+        default=None, ge=_TINY, le=HUGE, description="FTRL's smoothing term."
+    )
+    l1: float | None = Field(
+        default=None, ge=0, le=HUGE, description="FTRL's pull towards exact zeros."
+    )
+
+    @pydantic.model_validator(mode="after")
+    def _fill_own_settings(self) -> Self:
+        own = OPTIMIZERS[self.name].defaults
+        takes = ["lr", "l2", *own]
+        for setting, value in self:
+            if value is not None and setting not in ("name", *takes):
+                raise ValueError(f"{self.name} has no {setting}; it takes {', '.join(takes)}")
+        for setting, default in own.items():
+            if getattr(self, setting) is None:
+                object.__setattr__(self, setting, default)
+        return self
+
+    @pydantic.model_serializer(mode="wrap")
+    def _only_own_settings(self, serialize: pydantic.SerializerFunctionWrapHandler) -> Any:
+        return {key: value for key, value in serialize(self).items() if value is not None}

@@ -10,8 +10,8 @@ import pytest
 from slotrain import InputError, SlotrainError, Trainer, nn
 from slotrain.dataset import DataLoader, Slot
 from slotrain.dataset.slots import Layout
-from slotrain.pserver.config import OPTIMIZER_SETTINGS
 from slotrain.pserver.cuda.device import source_of
+from slotrain.pserver.kernels.optimizers import OPTIMIZERS
 from slotrain.pserver.records import LAST_STEP, SHOWS, Span
 from slotrain.pserver.store import Keys, Pull, Push, PushId
 from tests.gpu.stand_in import CUDARuntimeError, StandIn
@@ -69,7 +69,7 @@ def assert_same_model(actual, expected, tolerance=2e-5):
         np.testing.assert_allclose(*floats, tolerance, tolerance)
 
 
-@pytest.mark.parametrize("name", OPTIMIZER_SETTINGS)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_steps_with_the_tables_on_the_device(gpu, name):
     own = {"beta": 0.1, "l1": 1e-3} if name == "ftrl" else {} if name == "sgd" else {"eps": 1e-3}
     options = {"sparse_optimizer": {"name": name, "l2": 0.01, **own}, "seed": 7}

@@ -15,7 +15,7 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 from slotrain import run_job
 from slotrain.dataset.formats import format_names
 from slotrain.proto import pserver_pb2
-from slotrain.pserver.config import OPTIMIZER_SETTINGS
+from slotrain.pserver.kernels.optimizers import OPTIMIZERS
 from slotrain.trainer import models
 from slotrain.trainer.cli.main import app
 from slotrain.trainer.graph.graph import Op
@@ -49,7 +49,7 @@ def job_keys():
     for name in models.NAMES:
         yield f"model {name}", []
         yield from keys_of(f"model {name} ", arguments_schema(models.built_in(name)))
-    for name, settings in OPTIMIZER_SETTINGS.items():
+    for name, (_, _, settings) in OPTIMIZERS.items():
         for setting, default in settings.items():
             yield f"row optimizer {name} {setting}", [f"default {default}"]
 

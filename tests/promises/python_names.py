@@ -79,8 +79,6 @@ def _entries(name, value):
         facts = []
         if issubclass(value, Exception):
             facts = [f"extends {base.__name__}" for base in value.__mro__[1:-3]]
-        elif value is dataset.Slot:  # The order of its other settings is no promise.
-            facts = [_signature(value).replace(" transform=", " *, transform=")]
         elif value not in NOT_CONSTRUCTED:
             facts = [_signature(value)]
         if issubclass(value, tuple) and value not in _REPORTS:

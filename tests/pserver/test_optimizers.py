@@ -1,11 +1,11 @@
 """Each row optimizer against its textbook form, in float64."""
 
 import numpy as np
-import pydantic
 import pytest
 
-from slotrain.pserver.config import OPTIMIZER_SETTINGS, RowOptimizerConfig
-from slotrain.pserver.kernels.optimizers import OPTIMIZERS
+from slotrain import InputError
+from slotrain.pserver import TableConfig
+from slotrain.pserver.kernels.optimizers import OPTIMIZERS, RowOptimizerConfig
 
 
 def sgd(o, w, g, state, step, lr):
@@ -53,7 +53,7 @@ UNUSUAL = {
 @pytest.mark.parametrize("defaults", [True, False])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_matches_the_textbook(kit, open_parameters, name, defaults, width):
-    own = {} if defaults else {"l2": 0.1} | {key: UNUSUAL[key] for key in OPTIMIZER_SETTINGS[name]}
+    own = {} if defaults else {"l2": 0.1} | {key: UNUSUAL[key] for key in OPTIMIZERS[name].defaults}
     optimizer = RowOptimizerConfig(name=name, **own)
     config = kit.config(width, settings={"optimizer": optimizer, "init_range": 0.5})
     store = open_parameters(config).connect()
@@ -70,10 +70,16 @@ def test_matches_the_textbook(kit, open_parameters, name, defaults, width):
     np.testing.assert_allclose(kit.rows(store, config, everyone), rows.ravel(), atol=1e-5)
 
 
-def test_every_optimizer_has_settings():
-    assert set(OPTIMIZERS) == set(OPTIMIZER_SETTINGS)
+def test_every_setting_of_an_optimizer_is_a_job_key():
+    named = {name for optimizer in OPTIMIZERS.values() for name in optimizer.defaults}
+    assert named | {"name", "lr", "l2"} == set(RowOptimizerConfig.model_fields)
+
+
+def test_bad_settings_are_input_errors_that_name_their_place():
+    with pytest.raises(InputError, match=r"TableConfig\.settings\.optimizer\.lr: .* greater"):
+        TableConfig(name="ids", width=2, settings={"optimizer": {"lr": -1}})
 
 
 def test_a_setting_of_another_optimizer_is_refused():
-    with pytest.raises(pydantic.ValidationError, match="sgd has no beta1; it takes lr, l2"):
+    with pytest.raises(InputError, match="sgd has no beta1; it takes lr, l2"):
         RowOptimizerConfig(name="sgd", beta1=0.5)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from pydantic import ValidationError
 
+from slotrain import InputError
 from slotrain.trainer.cpu.program import aligned_zeros
 from slotrain.trainer.optimizer import DenseOptimizer, Optimizer, Schedule
 from tests.support.ops import run_twins
@@ -77,5 +77,5 @@ def test_schedule(decay, quarter):
     ],
 )
 def test_bad_settings(kind, given, message):
-    with pytest.raises(ValidationError, match=message):
+    with pytest.raises(InputError, match=message):
         kind(**given)

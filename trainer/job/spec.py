@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import ConfigDict, Field, create_model, field_validator, model_validator
 
+from slotrain._settings import Settings
 from slotrain.dataset.spec import DataSpec
-from slotrain.pserver.config import RowOptimizerConfig, TableSettings, Tls
+from slotrain.pserver.config import TableSettings, Tls
+from slotrain.pserver.kernels.optimizers import RowOptimizerConfig
 from slotrain.pserver.snapshots.files import DELTAS_MAX
 from slotrain.trainer.optimizer import Optimizer, Schedule
-from slotrain.trainer.settings import Settings
 
 Text: TypeAlias = Annotated[str, Field(min_length=1)]
 Paths: TypeAlias = Text | Annotated[list[Text], Field(min_length=1)]
