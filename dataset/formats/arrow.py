@@ -12,11 +12,8 @@ from slotrain.dataset.lines import PADDING_BYTES
 
 #: How an array holds its values. Those of four bytes are widened, and so need no cast.
 _STRINGS, _WORDS, _FLOATS, _INTEGERS = range(4)
-_NARROW = {pa.float32().id: _FLOATS, pa.int32().id: _INTEGERS}
-
-
-def is_narrow(kind: Any) -> bool:
-    return kind.id in _NARROW
+FORMS = {pa.string().id: _STRINGS, pa.float32().id: _FLOATS, pa.int32().id: _INTEGERS}
+FORMS |= {kind.id: _WORDS for kind in (pa.int64(), pa.uint64(), pa.float64())}
 
 
 def is_list(kind: Any) -> bool:
@@ -25,7 +22,7 @@ def is_list(kind: Any) -> bool:
 
 
 @inline
-def _copied(address: int, first: int, count: int) -> I32:
+def words_at(address: int, first: int, count: int) -> I32:
     words = np.empty(count, np.int32)
     copy_bytes(words.ctypes.data, address + 4 * first, 4 * count)
     return words
@@ -33,14 +30,13 @@ def _copied(address: int, first: int, count: int) -> I32:
 
 @jit
 def _lay_out(arrays: I64, offsets: I64, rows: int) -> tuple[U8, I32, I32]:
-    """`arrays` is as `_described`. Those with offsets have them in `offsets`, end to end."""
     size_bytes = tokens = cells = 0
     for own in arrays:
         form, first, count, bounds = own[0], own[1], own[2], own[4]
         if form != _STRINGS:
             size_bytes += 8 * count
         elif count:
-            size_bytes += _copied(bounds, first + count, 1)[0] - _copied(bounds, first, 1)[0]
+            size_bytes += words_at(bounds, first + count, 1)[0] - words_at(bounds, first, 1)[0]
         tokens, cells = tokens + count, cells + (count if own[6] < 0 else own[6])
     text, edges = np.empty(size_bytes + PADDING_BYTES, np.uint8), np.empty(2 * tokens, np.int32)
     ranges = np.empty((rows, cells // max(rows, 1), 2), np.int32)
@@ -49,7 +45,7 @@ def _lay_out(arrays: I64, offsets: I64, rows: int) -> tuple[U8, I32, I32]:
         form, first, count, valid, bounds, data, lists = own
         target = text.ctypes.data + np.uint64(end)
         if form == _STRINGS and count:
-            starts = _copied(bounds, first, count + 1)
+            starts = words_at(bounds, first, count + 1)
             copy_bytes(target, data + starts[0], starts[count] - starts[0])
             for i in range(count):
                 edges[2 * (token + i)] = end + starts[i] - starts[0]
@@ -59,7 +55,7 @@ def _lay_out(arrays: I64, offsets: I64, rows: int) -> tuple[U8, I32, I32]:
             if form == _WORDS:
                 copy_bytes(target, data + 8 * first, 8 * count)
             else:
-                narrow, wide = _copied(data, first, count), np.empty(count, np.int64)
+                narrow, wide = words_at(data, first, count), np.empty(count, np.int64)
                 for i in range(count):
                     number = np.float64(np.int32(narrow[i]).view(np.float32))
                     wide[i] = np.float64(number).view(np.int64) if form == _FLOATS else narrow[i]
@@ -91,7 +87,7 @@ def _described(values: Any, offsets: I64 | None) -> tuple[int, ...]:
     """An array's form, its first value's place, and their number. Then the addresses of its valid
     bits, its strings' bounds and its data, and last the number of its lists or -1."""
     addresses = [0 if buffer is None else buffer.address for buffer in values.buffers()]
-    form = _STRINGS if len(addresses) == 3 else _NARROW.get(values.type.id, _WORDS)
+    form = _STRINGS if len(addresses) == 3 else FORMS.get(values.type.id, _WORDS)
     lists = -1 if offsets is None else len(offsets) - 1
     return form, values.offset, len(values), addresses[0], addresses[1], addresses[-1], lists
 
@@ -99,10 +95,15 @@ def _described(values: Any, offsets: I64 | None) -> tuple[int, ...]:
 def cells_of(columns: Sequence[tuple[Any, I64 | None]], rows: int) -> Cells:
     """A field for each array of values. A list column has offsets, which cut them into rows.
 
-    The values are strings, or numbers that are narrow or of eight bytes. An array that holds
+    The values are strings, or numbers of eight bytes or of `FORMS`. An array that holds
     several columns, end to end, gives a field for each.
     """
     arrays = np.array([_described(*column) for column in columns], np.int64).reshape(-1, 7)
     lists = [offsets for _, offsets in columns if offsets is not None]
     offsets = np.concatenate(lists, dtype=np.int64) if lists else np.empty(0, np.int64)
+    return cells_at(arrays, offsets, rows)
+
+
+def cells_at(arrays: I64, offsets: I64, rows: int) -> Cells:
+    """`arrays` has rows as `_described` gives. Their lists' `offsets` lie end to end."""
     return Cells(*_lay_out(arrays, offsets, rows), np.zeros((rows, 4), np.int32))

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from slotrain._native import I64
-from slotrain.dataset.formats.arrow import is_list, is_narrow
+from slotrain.dataset.formats.arrow import FORMS, is_list
 from slotrain.dataset.formats.cells import Encoding
 from slotrain.dataset.slots import TIME_TRANSFORMS, Slot
 from slotrain.errors import InputError
@@ -86,7 +86,7 @@ def stored(values: Any, slot: Slot, encoding: Encoding) -> tuple[Any, I64 | None
     if encoding <= Encoding.TEXT:
         wanted = pa.binary() if "binary" in str(kind) else pa.string()
     else:
-        wanted = kind if is_narrow(kind) else _STORED_AS[encoding]
+        wanted = kind if kind.id in FORMS else _STORED_AS[encoding]
     if _is_moment(kind) and encoding == Encoding.INT:
         if slot.transform in TIME_TRANSFORMS and getattr(kind, "tz", None):
             values = pc.local_timestamp(values)

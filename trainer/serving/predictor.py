@@ -1,11 +1,11 @@
 """Scoring inside a caller's own process."""
 
-import collections
 import os
 import threading
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from slotrain._native import F64
 from slotrain.pserver.saved import SavedTables
@@ -69,9 +69,8 @@ class Predictor:
 def _open(saved: SavedModel, tables: SavedTables | None) -> _Version:
     model, spec = LoadedModel(saved, tables), saved.description.data
     reader = RowReader(spec, input_slots(spec))
-    # Loads the kernels, which the first request would otherwise wait for. Only a dict
-    # itself is plain, so the other mapping goes the way of tables.
-    row = dict.fromkeys(reader.names)
-    for batch in *reader.batches(row), *reader.batches(collections.UserDict(row)):
+    # Loads the kernels, which the first request would otherwise wait for.
+    table = pa.table({name: pa.nulls(1, pa.string()) for name in reader.names})
+    for batch in *reader.batches(dict.fromkeys(reader.names)), *reader.batches(table):
         model.scores(batch)
     return _Version(model, reader, model.columns())

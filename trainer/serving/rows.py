@@ -6,7 +6,7 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import NoneType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +14,13 @@ import pyarrow as pa
 from slotrain.dataset.batch import Batch
 from slotrain.dataset.formats import format_class
 from slotrain.dataset.formats.arrow import cells_of
-from slotrain.dataset.formats.cells import Encoding
+from slotrain.dataset.formats.cells import Cells, Encoding
 from slotrain.dataset.formats.columns import encoding_of, in_bounded_parts, stored
 from slotrain.dataset.formats.convert import Converter, Source
 from slotrain.dataset.slots import Slot
 from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError, suggest
+from slotrain.trainer.serving.plain_columns import PlainColumns
 from slotrain.trainer.serving.plain_rows import PlainRows
 
 #: The numbers of some slots, and their columns end to end. A call into Arrow or NumPy costs as
@@ -36,6 +37,14 @@ _PLAIN_TYPES = {
     frozenset([float]): pa.float64(),
     frozenset([int, float]): pa.float64(),
 }
+
+
+class _Schema(NamedTuple):
+    arrow: Any
+    #: For each block, its slots and their columns.
+    places: list[tuple[tuple[int, ...], list[int]]]
+    plain: PlainColumns
+    encodings: tuple[int, ...]
 
 
 def input_slots(spec: DataSpec) -> list[Slot]:
@@ -70,8 +79,8 @@ class RowReader:
             family = slot.name if slot.makes_key else (slot.kind, slot.width > 1)
             alike.setdefault(family, []).append(number)
         self._families = [tuple(family) for family in alike.values()]
-        #: With the columns of each of its blocks. A server's requests nearly always share one.
-        self._last_schema: tuple[Any, list[tuple[tuple[int, ...], list[int]]]] = None, []
+        #: A server's requests nearly always share one.
+        self._last_schema: _Schema | None = None
         self._converter = functools.lru_cache(_CONVERTERS_KEPT)(self._new_converter)
         self._plain = PlainRows(self._slots, self.names)
         self._plain_converter = functools.lru_cache(_CONVERTERS_KEPT)(self._new_plain_converter)
@@ -114,21 +123,29 @@ class RowReader:
         columns = {str(name): _of_series(frame[name]) for name in given if str(name) in self.names}
         yield from self._of_table(pa.Table.from_arrays(list(columns.values()), list(columns)))
 
+    def _new_schema(self, schema: Any) -> _Schema:
+        self._check_names(schema.names, "the table")
+        fields = [schema.get_field_index(name) for name in self.names]
+        types = [schema.field(field).type for field in fields]
+        groups = [own for family in self._families for own in _by_type(family, types)]
+        places = [(own, [fields[number] for number in own]) for own in groups]
+        _, encodings = self._converter(tuple((own, types[own[0]]) for own in groups))
+        by_slot = {at: each for own, each in zip(groups, encodings, strict=True) for at in own}
+        plain = PlainColumns(schema, fields)
+        return _Schema(schema, places, plain, tuple(by_slot[at] for at in range(len(fields))))
+
     def _of_table(self, table: Any) -> Iterator[Batch]:
-        schema, places = self._last_schema
-        if schema is None or not schema.equals(table.schema):
-            schema = table.schema
-            self._check_names(schema.names, "the table")
-            fields = [schema.get_field_index(name) for name in self.names]
-            types = [schema.field(field).type for field in fields]
-            groups = (own for family in self._families for own in _by_type(family, types))
-            places = [(own, [fields[number] for number in own]) for own in groups]
-            self._last_schema = schema, places
+        schema = self._last_schema
+        if schema is None or not schema.arrow.equals(table.schema):
+            schema = self._last_schema = self._new_schema(table.schema)
         first_row = 0
         for whole in table.to_batches(_ROWS_AT_ONCE) if isinstance(table, pa.Table) else [table]:
             for part in in_bounded_parts(whole) if whole.num_rows else ():
-                blocks = [(own, _joined([*map(part.column, fields)])) for own, fields in places]
-                yield self._convert(blocks, part.num_rows, first_row)
+                if cells := schema.plain.cells(part):
+                    yield _converted(self._plain_converter(schema.encodings), cells, first_row)
+                else:
+                    blocks = [(own, _joined([*map(part.column, at)])) for own, at in schema.places]
+                    yield self._convert(blocks, part.num_rows, first_row)
                 first_row += part.num_rows
 
     def _of_dicts(self, rows: Sequence[Any]) -> Iterator[Batch]:
@@ -170,10 +187,7 @@ class RowReader:
                 columns.append(stored(array, slot, encoding))
             except pa.ArrowException as error:
                 raise InputError(f"slot {slot.name}: its values cannot be read: {error}") from None
-        batch, rejections, _ = converter(cells_of(columns, rows), {})
-        for row, (name, cause) in rejections.items():
-            raise InputError(f"row {first_row + row}, slot {name}: {cause}")
-        return batch
+        return _converted(converter, cells_of(columns, rows), first_row)
 
     def _new_converter(self, types: tuple[Block, ...]) -> tuple[Converter, list[Encoding]]:
         fields: list[tuple[Slot, Encoding]] = []
@@ -199,6 +213,13 @@ class RowReader:
             for field, (slot, own) in enumerate(fields)
         }
         return Converter(self._spec, "predict", sources)
+
+
+def _converted(converter: Converter, cells: Cells, first_row: int) -> Batch:
+    batch, rejections, _ = converter(cells, {})
+    for row, (name, cause) in rejections.items():
+        raise InputError(f"row {first_row + row}, slot {name}: {cause}")
+    return batch
 
 
 def _by_type(family: Sequence[int], types: Any) -> list[tuple[int, ...]]:
