@@ -132,7 +132,7 @@ class _Pass:
             if count >= 0:
                 break
             room = 4 * room + 1
-        for row in np.flatnonzero(faults[:, 0] != cells.faults[:, 0]).tolist():
+        for row in (faults[:, 0] != cells.faults[:, 0]).nonzero()[0].tolist():
             slot, encoding = self._slots[faults[row, 1]], self._encodings[faults[row, 1]]
             rejections.setdefault(row, explain(cells.text, faults[row], slot, encoding))
         return keys[:count].copy(), offsets, numbers
@@ -198,7 +198,7 @@ class Converter:
 
         transforms = [slot.transform for slot in layout.dense for _ in range(slot.width)]
         self._logged = np.array([transform == "log1p" for transform in transforms], bool)
-        self._scaled = "standardize" in transforms
+        self._any_logged, self._scaled = "log1p" in transforms, "standardize" in transforms
         self._mean = np.array([x for s in layout.dense for x in s.mean or [0] * s.width], float)
         self._std = np.array([x for s in layout.dense for x in s.std or [1] * s.width], float)
 
@@ -249,13 +249,13 @@ class Converter:
 
     def _transform(self, dense: F32) -> I64:
         missing = np.isnan(dense)
-        if self._logged.any():
+        if self._any_logged:
             # In 64 bits, the result does not depend on the processor's vector code.
             np.copyto(dense, np.log1p(np.maximum(dense, 0), dtype=np.float64), where=self._logged)
         if self._scaled:
             with np.errstate(over="ignore"):
                 dense[:] = (dense - self._mean) / self._std
-        if not self._checks or not missing.any():
+        if not self._checks or not np.count_nonzero(missing):
             return np.zeros(dense.shape[1], np.int64)
         np.putmask(dense, missing, 0)
         counts: I64 = missing.sum(axis=0)
@@ -266,7 +266,7 @@ def _without_idle_offsets(batch: Batch) -> Batch:
     offsets = batch.offsets
     if offsets is None or len(offsets) - 1 != len(batch.keys):
         return batch
-    if not (offsets[1:] > offsets[:-1]).all():
+    if np.count_nonzero(offsets[1:] == offsets[:-1]):
         return batch
     return Batch(
         batch.layout, batch.keys, None, batch.dense, batch.labels, batch.weights, batch.extras

@@ -84,7 +84,7 @@ def _remedy(token: str, slot: Slot, encoding: Encoding) -> str:
 
 def refuse_numbers(numbers: F32, slots: Sequence[Slot], rejections: dict[int, Rejection]) -> None:
     """Reject the rows that cannot be trained on. `slots` lie side by side in `numbers`."""
-    any_infinite = bool(np.isinf(numbers).any())
+    any_infinite = np.count_nonzero(np.isinf(numbers)) > 0
     start = 0
     for slot in slots:
         values = numbers[:, start : start + slot.width]
