@@ -36,7 +36,9 @@ _BLOCK_FLOATS = 128 * 1024
 _FEW_ROWS = 128
 #: Rows of a transposed left-hand matrix that are packed at once: whole tiles and cache lines.
 STRIP_ROWS = 48
-SCRATCH_FLOATS = _BLOCK_FLOATS + STRIP_ROWS * _BLOCK_DEPTH + LANES * PANEL
+#: The working memory of any kind of product.
+SCRATCH_FLOATS = 176 * 1024
+assert _BLOCK_FLOATS + STRIP_ROWS * _BLOCK_DEPTH + LANES * PANEL <= SCRATCH_FLOATS
 
 
 def _tile(width: int, multiply_add: Callable[..., Any]) -> Callable[..., Any]:

@@ -32,7 +32,9 @@ _DEPTH = 64
 _PANEL = 8 * LANES
 _BLOCK_ROWS = 512
 _ROWS_AHEAD = 4
-assert (_DEPTH + 1 + _BLOCK_ROWS) * _PANEL + _BLOCK_ROWS * _DEPTH <= SCRATCH_FLOATS
+#: Partial sums, which stay in the second-level cache.
+_SUMS_FLOATS = 128 * 1024
+assert (_DEPTH + 1) * _PANEL + _SUMS_FLOATS + _BLOCK_ROWS * _DEPTH <= SCRATCH_FLOATS
 
 #: Every multiply-add here needs a load of its own, so it pays only below this share of nonzeros.
 DENSITY_MAX = 0.45
@@ -177,45 +179,52 @@ def sparse_gemm(
     density = _density(a)
     # A weight's gradient has the same form when transposed, so either factor may be the sparse one.
     swapped = False
-    if density > density_max and a_transposed and not (b_transposed or relu or len(bias)):
-        a, b, rows, columns, density, swapped = b, a, columns, rows, _density(b), True
+    if a_transposed and not (b_transposed or relu or len(bias)) and rows > _PANEL // 2:
+        other = _density(b)
+        if other < density or columns <= _PANEL // 2:
+            a, b, rows, columns, density, swapped = b, a, columns, rows, other, True
     if density > density_max or columns <= _PANEL // 2:
         return False
     panel = address_of(scratch)
     first_sums = panel + _DEPTH * _PANEL * FLOAT_BYTES
-    sums = first_sums + _PANEL * FLOAT_BYTES
-    strip = sums + _BLOCK_ROWS * _PANEL * FLOAT_BYTES
+    strip = first_sums + _PANEL * FLOAT_BYTES
+    all_sums = strip + _BLOCK_ROWS * _DEPTH * FLOAT_BYTES
     for i in range(0, rows, _BLOCK_ROWS):
         height = min(_BLOCK_ROWS, rows - i)
-        for j in range(0, columns, _PANEL):
-            width = min(_PANEL, columns - j)
-            for lane in range(0, _PANEL, LANES):
-                source = address_of(bias) + (j + lane) * FLOAT_BYTES
-                copy_lanes(first_sums + lane * FLOAT_BYTES, LANES, source, len(bias) - j - lane)
+        # Panels that share a transposed strip take turns, as many as have room for their sums.
+        group = _SUMS_FLOATS // height // _PANEL * _PANEL if a_transposed else _PANEL
+        for first in range(0, columns, group):
             for k in range(0, inner, _DEPTH):
                 depth = min(_DEPTH, inner - k)
+                is_last = k + depth == inner
                 left = (address_of(a) + (i * inner + k) * FLOAT_BYTES, inner)
                 if a_transposed:
                     source = address_of(a) + (k * rows + i) * FLOAT_BYTES
                     _transpose(strip, _DEPTH, source, rows, depth, height)
                     left = (strip, _DEPTH)
-                if b_transposed:
-                    source = address_of(b) + (j * inner + k) * FLOAT_BYTES
-                    _transpose(panel, _PANEL, source, inner, width, depth)
-                else:
-                    source = address_of(b) + (k * columns + j) * FLOAT_BYTES
-                    _copy(panel, _PANEL, source, columns, depth, width)
-                start, target = (sums, _PANEL) if k else (first_sums, 0), (sums, _PANEL)
-                floor = np.float32(0.0 if relu and k + depth == inner else -np.inf)
-                size = (height, _PANEL, depth)
-                if k + depth == inner and not swapped:
-                    size = (height, width, depth)
-                    target = (address_of(out) + (i * columns + j) * FLOAT_BYTES, columns)
-                if width > 6 * LANES:
-                    _whole_rows(size, left, panel, start, target, floor)
-                else:
-                    _short_rows(size, left, panel, start, target, floor)
-            if swapped:
-                corner = address_of(out) + (j * rows + i) * FLOAT_BYTES
-                _transpose(corner, rows, sums, _PANEL, height, width)
+                for j in range(first, min(first + group, columns), _PANEL):
+                    width = min(_PANEL, columns - j)
+                    if b_transposed:
+                        source = address_of(b) + (j * inner + k) * FLOAT_BYTES
+                        _transpose(panel, _PANEL, source, inner, width, depth)
+                    else:
+                        source = address_of(b) + (k * columns + j) * FLOAT_BYTES
+                        _copy(panel, _PANEL, source, columns, depth, width)
+                    for lane in range(j, j if k else j + _PANEL, LANES):
+                        source, to = address_of(bias) + lane * FLOAT_BYTES, (lane - j) * FLOAT_BYTES
+                        copy_lanes(first_sums + to, LANES, source, len(bias) - lane)
+                    sums = all_sums + (j - first) * height * FLOAT_BYTES
+                    start, target = (sums, _PANEL) if k else (first_sums, 0), (sums, _PANEL)
+                    floor = np.float32(0.0 if relu and is_last else -np.inf)
+                    size = (height, _PANEL, depth)
+                    if is_last and not swapped:
+                        size = (height, width, depth)
+                        target = (address_of(out) + (i * columns + j) * FLOAT_BYTES, columns)
+                    if width > 6 * LANES:
+                        _whole_rows(size, left, panel, start, target, floor)
+                    else:
+                        _short_rows(size, left, panel, start, target, floor)
+                    if is_last and swapped:
+                        corner = address_of(out) + (j * rows + i) * FLOAT_BYTES
+                        _transpose(corner, rows, sums, _PANEL, height, width)
     return True
