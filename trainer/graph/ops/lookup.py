@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotrain._native import inline
+from slotrain._native import inline, prefetch
 from slotrain.dataset.batch import VALUES_MAX
 from slotrain.dataset.slots import Slot
 from slotrain.pserver.kernels.memory import uint32s
@@ -54,6 +54,43 @@ def _keys_of(offset: int, limit: int, position: int) -> tuple[int, int]:
     return first, count
 
 
+@inline
+def _move(
+    out: Matrix,
+    rows: Floats,
+    starts: Longs,
+    offsets: Ints,
+    places: Ints,
+    fields: Ints,
+    slots: int,
+    back: bool,
+) -> None:
+    """Pool the rows into `out`, or with `back` add each of its vectors to the rows behind it."""
+    width = out.shape[1] // (len(fields) // _FIELD)
+    vector_bytes, place_of = width * FLOAT_BYTES, uint32s(address_of(places))
+    for top in range(0, len(out), _TILE_ROWS):
+        for number in range(len(fields) // _FIELD):
+            field = fields[number * _FIELD :]
+            table = address_of(rows) + starts[field[_TABLE]] * FLOAT_BYTES
+            mean, limit, position = field[_MEAN], field[_LIMIT], field[_POSITION]
+            vector = address_of(out) + top * out.strides[0] + number * vector_bytes
+            offset = address_of(offsets) + 4 * (top * slots + field[_SLOT])
+            for _ in range(min(_TILE_ROWS, len(out) - top)):
+                prefetch(vector + _TILE_ROWS * out.strides[0])
+                first, count = _keys_of(offset, limit, position)
+                if count == 1 and not back:
+                    copy_floats(vector, table + place_of[first] * vector_bytes, width)
+                elif count == 1:
+                    add_floats(table + place_of[first] * vector_bytes, vector, width, np.float32(1))
+                else:
+                    clear_floats(vector, 0 if back else width)
+                    factor = np.float32(1 / count if mean else 1)
+                    for key in range(first, first + count):
+                        row = table + place_of[key] * vector_bytes
+                        add_floats(row if back else vector, vector if back else row, width, factor)
+                vector, offset = vector + out.strides[0], offset + 4 * slots
+
+
 def _pool_twin(
     out: Matrix, rows: Floats, starts: Longs, offsets: Ints, places: Ints, fields: Ints, slots: int
 ) -> None:
@@ -65,25 +102,7 @@ def _pool_twin(
 def pool(
     out: Matrix, rows: Floats, starts: Longs, offsets: Ints, places: Ints, fields: Ints, slots: int
 ) -> None:
-    width = out.shape[1] // (len(fields) // _FIELD)
-    vector_bytes, place_of = width * FLOAT_BYTES, uint32s(address_of(places))
-    for top in range(0, len(out), _TILE_ROWS):
-        for number in range(len(fields) // _FIELD):
-            field = fields[number * _FIELD :]
-            table = address_of(rows) + starts[field[_TABLE]] * FLOAT_BYTES
-            mean, limit, position = field[_MEAN], field[_LIMIT], field[_POSITION]
-            vector = address_of(out) + top * out.strides[0] + number * vector_bytes
-            offset = address_of(offsets) + 4 * (top * slots + field[_SLOT])
-            for _ in range(min(_TILE_ROWS, len(out) - top)):
-                first, count = _keys_of(offset, limit, position)
-                if count == 1:
-                    copy_floats(vector, table + place_of[first] * vector_bytes, width)
-                else:
-                    clear_floats(vector, width)
-                    factor = np.float32(1 / count if mean else 1)
-                    for key in range(first, first + count):
-                        add_floats(vector, table + place_of[key] * vector_bytes, width, factor)
-                vector, offset = vector + out.strides[0], offset + 4 * slots
+    _move(out, rows, starts, offsets, places, fields, slots, False)
 
 
 def _unpool_twin(
@@ -98,24 +117,7 @@ def unpool(
     rows: Floats, out: Matrix, starts: Longs, offsets: Ints, places: Ints, fields: Ints, slots: int
 ) -> None:
     """Add the gradient of `pool`'s output to the gradients of the rows."""
-    width = out.shape[1] // (len(fields) // _FIELD)
-    vector_bytes, place_of = width * FLOAT_BYTES, uint32s(address_of(places))
-    for top in range(0, len(out), _TILE_ROWS):
-        for number in range(len(fields) // _FIELD):
-            field = fields[number * _FIELD :]
-            table = address_of(rows) + starts[field[_TABLE]] * FLOAT_BYTES
-            mean, limit, position = field[_MEAN], field[_LIMIT], field[_POSITION]
-            vector = address_of(out) + top * out.strides[0] + number * vector_bytes
-            offset = address_of(offsets) + 4 * (top * slots + field[_SLOT])
-            for _ in range(min(_TILE_ROWS, len(out) - top)):
-                first, count = _keys_of(offset, limit, position)
-                if count == 1:
-                    add_floats(table + place_of[first] * vector_bytes, vector, width, np.float32(1))
-                else:
-                    factor = np.float32(1 / count if mean else 1)
-                    for key in range(first, first + count):
-                        add_floats(table + place_of[key] * vector_bytes, vector, width, factor)
-                vector, offset = vector + out.strides[0], offset + 4 * slots
+    _move(out, rows, starts, offsets, places, fields, slots, True)
 
 
 def _mark_twin(out: Matrix, offsets: Ints, slot: int, slots: int) -> None:
