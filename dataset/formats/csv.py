@@ -133,6 +133,10 @@ class Csv(TextFormat):
             lines = _without(_without(lines, self._header), codecs.BOM_UTF8 + self._header)
         return lines.filled(self._delimiter)
 
+    def warm_up(self) -> None:
+        super().warm_up()
+        cells_of([], 0)
+
     def parse(self, lines: Lines) -> Iterator[Parsed]:
         good = np.ones(len(lines), bool)
         table = self._read_table(lines)

@@ -49,6 +49,10 @@ class Parquet(Format):
                     yield self._parse(batch, sources, converter, rows_before)
                     rows_before += batch.num_rows
 
+    def warm_up(self) -> None:
+        super().warm_up()
+        cells_of([], 0)
+
     def _sources(self, schema: Any) -> dict[str, Source]:
         self.match_columns(schema.names)
         sources = {}

@@ -1,0 +1,46 @@
+"""`load_seconds` includes no compiling, so warming up must load every kernel that reading uses."""
+
+import json
+import subprocess
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+LATE_KERNELS = """
+import gc, json, sys
+from numba.core.dispatcher import Dispatcher
+from slotrain.dataset.chunks import list_chunks
+from slotrain.dataset.feed import Feed, FeedOptions
+from slotrain.dataset.spec import DataSpec
+
+def loaded():
+    kernels = [found for found in gc.get_objects() if isinstance(found, Dispatcher)]
+    return {f"{kernel.__name__}{types}" for kernel in kernels for types in kernel.signatures}
+
+spec = DataSpec(**json.loads(sys.argv[2]))
+feed = Feed(spec, list_chunks(spec, sys.argv[1]), FeedOptions(1, shuffle=True))
+feed.warm_up()
+before = loaded()
+assert before and list(feed.shares(feed.start(), 1, True)[0])
+print(*loaded() - before, end="")
+"""
+SLOTS = [
+    {"name": "y", "kind": "label"},
+    {"name": "x", "kind": "dense"},
+    {"name": "a", "kind": "sparse"},
+]
+TEXTS = {"multislot": "1 1 1 0.5 2 7 8\n", "csv": "y,x,a\n1,0.5,b\n", "criteo": "1" + "\t7" * 39}
+
+
+@pytest.mark.parametrize("name", [*TEXTS, "parquet"])
+def test_reading_loads_no_kernel_after_the_warm_up(name, tmp_path):
+    path, spec = tmp_path / "part", {"format": name, "slots": [] if name == "criteo" else SLOTS}
+    if name == "parquet":
+        pq.write_table(pa.table({"y": [1], "x": [0.5], "a": [["b", "c"]]}), path)
+    else:
+        path.write_text(TEXTS[name])
+    command = [sys.executable, "-P", "-c", LATE_KERNELS, path, json.dumps(spec)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
