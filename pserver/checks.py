@@ -42,6 +42,12 @@ def _check_array(name: str, array: Any, dtype: type[np.generic] = np.float32) ->
         raise BadRequestError(f"{name} must be a flat, contiguous array of {dtype.__name__}")
 
 
+def check_apart(push: Push | None, pull: Pull | None) -> None:
+    """A pull's rows are cleared before the push is applied, which would then be all zeros."""
+    if push and pull and np.may_share_memory(push.gradients, pull.rows):
+        raise BadRequestError("the pull's rows share memory with the push's gradients")
+
+
 class Shapes:
     """Checks arrays against the tables' widths."""
 

@@ -13,7 +13,7 @@ from slotrain._native import F32
 from slotrain.errors import InputError
 from slotrain.proto import pserver_pb2 as messages
 from slotrain.pserver import wire
-from slotrain.pserver.checks import Shapes
+from slotrain.pserver.checks import Shapes, check_apart
 from slotrain.pserver.config import StoreConfig, Tls
 from slotrain.pserver.faults import AbortedError, StoreError
 from slotrain.pserver.kernels.layout import SHARDS
@@ -118,6 +118,7 @@ class _RemoteStore:
     def exchange(self, push: Push | None, pull: Pull | None) -> Pending:
         if self._closed:
             raise AbortedError("the store was closed")
+        check_apart(push, pull)
         if any(link.closed.is_set() for link in self._links):
             self._links = self._dial()
         calls = self._start(push, pull)
@@ -178,12 +179,13 @@ class _RemoteStore:
             wait(calls)
             raise
         versions, missing, sweeps, timings = zip(*(call.result() for call in calls), strict=True)
+        # The server that waited least for other workers is the one that held this one up.
+        timing = min(timings)
         if push and any(sweeps):
             holders = [RemotePartition(self._config, link) for link in self._links]
             sweep(holders, self._config, Sweep(push.id.generation, max(sweeps)))
-            return self._finish(self._start(None, pull), None, pull)
-        # The server that waited least for other workers is the one that held this one up.
-        return Receipt(min(versions), sum(missing), min(timings))
+            return self._finish(self._start(None, pull), None, pull)._replace(timing=timing)
+        return Receipt(min(versions), sum(missing), timing)
 
     def interrupt(self, reason: str) -> None:
         """Fail the exchange in flight. The next one connects anew."""

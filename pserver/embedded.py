@@ -1,5 +1,6 @@
 """Parameters in this process, for worker threads."""
 
+from slotrain.pserver.checks import check_apart
 from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.parameters import Parameters
 from slotrain.pserver.partition import Partition, Share, Sweep
@@ -15,6 +16,7 @@ class _EmbeddedStore:
         self._channel = partition.channel()
 
     def exchange(self, push: Push | None, pull: Pull | None) -> Pending:
+        check_apart(push, pull)
         partition = self._partition
         outcome = partition.exchange(self._channel, push, pull, push.dense if push else None)
         if push and outcome.sweep:

@@ -43,7 +43,7 @@ class Push:
 @dataclass(slots=True)
 class Pull:
     keys: Keys
-    #: Filled with the rows.
+    #: Filled with the rows. It shares no memory with the push.
     rows: F32
     #: In training a key with no row reads as its first value; otherwise as zeros.
     training: bool

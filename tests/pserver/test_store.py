@@ -122,13 +122,14 @@ def test_abort_wakes_waiters_and_a_new_generation_goes_on(
     assert kit.rows(stores[0], config, [1]).tolist() == [-2]
 
 
-@everywhere
+@pytest.mark.parametrize("servers", [0, 1, 2])  # A lone server checks the values itself.
 @pytest.mark.parametrize(
     ("field", "value", "message"),
     [
         ("gradients", floats(*[1] * 39, np.inf), "gradient of key 19 in table t0 is not finite"),
         ("gradients", floats(1), "20 keys need 40 gradients"),
         ("gradients", np.ones(40), "gradients must be a flat, contiguous array of float32"),
+        ("gradients", floats(*[1] * 80)[::2], "gradients must be a flat, contiguous array"),
         ("shows", floats(*[1] * 19, -1), "count of key 19 in table t0 is negative"),
         ("dense", floats(1, np.nan), "the dense gradient is not finite"),
         ("dense", floats(1), "1 dense floats came, not 2"),
