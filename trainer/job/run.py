@@ -167,7 +167,8 @@ def _summary(job: Job, state: RunState, effort: Effort, tables: dict[str, TableS
     }
     reading_s = effort.load_seconds * (effort.workers or 1)
     summary["time"] = shares = shares_of(reading_s, effort.seconds)
-    summary["bottleneck"] = bottleneck(shares, job.cluster is not None, job.train.mode == "async")
+    is_async, is_queue = job.train.mode == "async", job.data.dataset == "queue"
+    summary["bottleneck"] = bottleneck(shares, job.cluster is not None, is_async, is_queue)
     if job.follow:
         summary["partitions"] = state.partitions
     if job.train.early_stopping:
