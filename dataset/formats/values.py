@@ -39,6 +39,7 @@ class Fault(enum.IntEnum):
 _u = np.uint64
 _PLUS, _MINUS, _POINT, _ZERO, _COLON, _COMMA = b"+-.0:,"
 _SQUARE, _CURLY, _ROUND = b"[{("
+_LOWER_A, _LOWER_Z, _LOWER_CASE = b"az "
 _POWERS = np.array([float(f"1e{exponent}") for exponent in range(309)])
 _TOP_HIGH, _TOP_LOW = map(_u, divmod(2**64 - 1, 10**8))
 _TOP_4, _TOP_16 = map(_u, divmod(2**64 - 1, 10**16))
@@ -205,6 +206,10 @@ def is_printed_list(text: U8, start: int, end: int, separator: int) -> bool:
         return False
     if opener == _ROUND:
         return bool(separator == _COMMA and find(text, start, end, _COMMA) < end)
+    # A lone word in brackets is a value, such as `[UNK]` or `[deleted]`.
+    is_word = _LOWER_A <= byte_at(text, start + 1) | _LOWER_CASE <= _LOWER_Z
+    if is_word and min(find(text, start, end, _COMMA), find(text, start, end, separator)) >= end:
+        return False
     return bool(opener in (_SQUARE, _CURLY) and separator in (_COMMA, SPACE))
 
 

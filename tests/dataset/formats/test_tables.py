@@ -237,7 +237,8 @@ def test_a_row_that_is_spelled_like_a_header_of_numbers_stays(write):
 
 @pytest.mark.parametrize("kind", [{"kind": "sparse"}, {"kind": "dense", "shape": 2}])
 @pytest.mark.parametrize(
-    "cell", ["[1, 2]", "['a', 'b']", "[]", "[7]", "(1, 2)", "{1,2}", "[[1], [2]]", "[1 2]"]
+    "cell",
+    ["[1, 2]", "['a', 'b']", "[]", "[7]", "(1, 2)", "{1,2}", "[[1], [2]]", "[1 2]", "[a, b]"],
 )
 def test_a_printed_list_is_a_bad_line(write, cell, kind):
     separator = " " if cell == "[1 2]" else ","
@@ -249,7 +250,15 @@ def test_a_printed_list_is_a_bad_line(write, cell, kind):
 
 @pytest.mark.parametrize(
     ("cell", "separator"),
-    [("[a],[b]", ","), ("(none)", ","), ("[REC]", "|"), ("(500) Days (2009)", " "), ("[", ",")],
+    [
+        ("[a],[b]", ","),
+        ("(none)", ","),
+        ("[REC]", "|"),
+        ("(500) Days (2009)", " "),
+        ("[", ","),
+        ("[UNK]", " "),
+        ("[not set]", ","),
+    ],
 )
 def test_other_brackets_are_text(write, cell, separator):
     slot = {"name": "tags", "kind": "sparse", "separator": separator}
