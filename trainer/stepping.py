@@ -28,7 +28,7 @@ from slotrain.trainer.given_rows import Rows, batches_of, columns_of
 from slotrain.trainer.graph.plan import parameter_offsets
 from slotrain.trainer.graph.trace import trace
 from slotrain.trainer.job.model_function import arguments_schema
-from slotrain.trainer.metrics.labels import Report, scores
+from slotrain.trainer.metrics.labels import Report, by_score_name, scores
 from slotrain.trainer.metrics.metrics import Measuring
 from slotrain.trainer.models import built_in
 from slotrain.trainer.network import Pass
@@ -75,6 +75,7 @@ class Trainer:
             arguments = checked.model_dump(by_alias=True)
         self._name = getattr(function, "__name__", "")
         self._graph = graph = trace(function, self._layout, arguments or {})
+        self._scored = by_score_name(self._layout.labels, graph.logits)
         recipe = Recipe(
             graph,
             self._layout.slots,
@@ -195,12 +196,6 @@ class Trainer:
             for worker in self._workers[1:]:
                 worker.restore(self._workers[0].dense_state())
             raise
-
-    @property
-    def _scored(self) -> dict[str, Slot]:
-        """The labels, by the names that `slotrain predict` gives their scores."""
-        labels = [slot for slot in self._layout.labels if slot.name in self._graph.logits]
-        return {f"score_{slot.name}" if labels[1:] else "score": slot for slot in labels}
 
     def _fetchable(self, fetch: Sequence[str]) -> list[str]:
         names, known = [fetch] if isinstance(fetch, str) else fetch, [*self._graph.names]

@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from slotrain.trainer.cli import terminal
+from slotrain.trainer.printing import printable
 
 
 def check(
@@ -18,4 +19,4 @@ def check(
 
     checked = load_job(job, overrides or ())
     with terminal.noting_compilation():
-        print(terminal.printable("\n".join(check_job(checked))))
+        print(printable("\n".join(check_job(checked))))

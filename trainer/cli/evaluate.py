@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from slotrain.trainer.cli import options, terminal
+from slotrain.trainer.printing import table
 
 
 def evaluate(
@@ -40,7 +41,7 @@ def _value_lines(by: dict[str, Any]) -> Iterator[str]:
     entries = by["values"]
     rows = [(entry["value"] or "(no value)", *list(entry.values())[1:]) for entry in entries]
     if rows:
-        yield from terminal.table((by["slot"], *list(entries[0])[1:]), rows)
+        yield from table((by["slot"], *list(entries[0])[1:]), rows)
     if more := by["distinct"] - sum(entry["value"] is not None for entry in entries):
         yield f"and {more:,} rarer values; --top lists more"
 
@@ -51,5 +52,5 @@ def _importance_lines(importance: dict[str, Any]) -> Iterator[str]:
         yield f"importance is undefined: the {measure} of {label} is undefined on these rows"
         return
     heading = {"auc": "AUC lost", "accuracy": "accuracy lost", "rmse": "RMSE gained"}[measure]
-    yield from terminal.table(("slot", heading), list(importance["slots"].items()))
+    yield from table(("slot", heading), list(importance["slots"].items()))
     yield f"for {label}, with each slot in turn shuffled among {importance['rows']:,} rows"

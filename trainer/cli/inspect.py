@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from slotrain.trainer.cli import options, terminal
+from slotrain.trainer.printing import table
 
 _LIST_SHOWN = 6
 
@@ -54,16 +55,16 @@ def _model_lines(model: dict[str, Any] | None) -> Iterator[str]:
         yield f"went on from: {earlier['path']}, after {earlier['steps']:,} steps"
 
     slots = [(slot.pop("name"), slot.pop("kind"), _settings(slot)) for slot in model["slots"]]
-    yield from terminal.table(("slot", "kind", "settings"), slots)
+    yield from table(("slot", "kind", "settings"), slots)
     layers = [
         (layer["op"], _brief(layer["shape"]), _settings(layer["parameters"]))
         for layer in model["layers"]
     ]
-    yield from terminal.table(("layer", "output", "parameters"), layers)
+    yield from table(("layer", "output", "parameters"), layers)
     yield f"{model['dense_parameters']:,} dense parameters"
     columns = ("optimizer", "width", "keys", "waiting", "evicted", "bytes")
     tables = [(table["name"], *(table[name] for name in columns)) for table in model["tables"]]
-    yield from terminal.table(("table", *columns), tables)
+    yield from table(("table", *columns), tables)
     keys, size = (sum(table[name] for table in model["tables"]) for name in ("keys", "bytes"))
     yield f"{keys:,} keys, whose rows take {size:,} bytes to serve"
 

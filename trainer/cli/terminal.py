@@ -2,20 +2,14 @@
 
 import contextlib
 import logging
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rich.console import Console
 
+from slotrain.trainer.printing import printable
+
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Users' text may hold escape sequences, which a terminal would obey."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def say(text: str) -> None:
@@ -26,23 +20,6 @@ def show(lines: Iterable[str]) -> None:
     """Print a command's result. A line break in a user's text does not start a line."""
     for line in lines:
         print(printable(line).replace("\n", "\\n"))
-
-
-def table(headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
-    """Aligned lines, after an empty one. Nothing is cut or wrapped, so that `grep` works."""
-
-    def text(cell: Any) -> str:
-        if isinstance(cell, str):
-            return printable(cell).replace("\n", "\\n").replace("\t", "\\t")
-        return "-" if cell is None else format(cell, ".4f" if isinstance(cell, float) else ",")
-
-    columns = []
-    for column in zip(headings, *rows, strict=True):
-        cells = list(map(text, column))
-        pad = str.ljust if isinstance(column[-1], str) else str.rjust
-        width = max(map(len, cells))
-        columns.append([pad(cell, width) for cell in cells])
-    return ["", *("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))]
 
 
 class _Handler(logging.Handler):

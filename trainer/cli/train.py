@@ -3,6 +3,7 @@ from typing import Annotated, Any
 import typer
 
 from slotrain.trainer.cli import terminal
+from slotrain.trainer.printing import printable
 
 
 def train(
@@ -24,7 +25,7 @@ def train(
         summary = run(checked, fresh, watch)
     model = f"{without_secrets(checked.output).partition('?')[0].rstrip('/')}/model"
     lines = [*_report(summary), f"model: {model}, with {summary['keys']:,} keys"]
-    print(terminal.printable("\n".join(lines)))
+    print(printable("\n".join(lines)))
 
 
 def _report(summary: dict[str, Any]) -> list[str]:

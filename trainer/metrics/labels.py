@@ -1,6 +1,7 @@
 """Running measures of one label's logits. Each is a set of sums, so merging is adding."""
 
 import math
+from collections.abc import Container, Iterable
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -16,6 +17,12 @@ Report: TypeAlias = dict[str, Any]
 EVEN_LIMIT, LOGIT_LIMIT = 20.0, 24.0
 SUMS = 4
 _WEIGHT, _LOSS, _PREDICTED, _ACTUAL = range(SUMS)
+
+
+def by_score_name(labels: Iterable[Slot], scored: Container[str]) -> dict[str, Slot]:
+    """The labels that a model scores, by the name of their scores."""
+    own = [label for label in labels if label.name in scored]
+    return {"score" if len(own) == 1 else f"score_{label.name}": label for label in own}
 
 
 def scores(label: Slot, logits: F32 | F64) -> F64:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from rich.cells import cell_len
 
 from slotrain.dataset.batch import Batch, Ragged
 from slotrain.dataset.slots import Slot
 from slotrain.pserver.tables import cell_count
+from slotrain.trainer import printing
 from slotrain.trainer.job.curves import check_tensorboard
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.job.spec import Job
@@ -35,11 +35,10 @@ def check_job(job: Job) -> list[str]:
         samples["valid"] = sample(setup.spec, setup.valid_chunks, data.max_bad_lines, "data.valid")
     lines = [line for key, found in samples.items() for line in _about_files(key, found, job)]
     batch = samples["train"].batch
-    table: list[tuple[str, ...]] = [
-        ("slot", "kind", "fill rate", "keys per row", "distinct keys", "values")
-    ]
-    table += [_about_slot(slot, samples["train"]) for slot in batch.layout.slots]
-    lines += ["", *_aligned(table), "", *_about_labels(batch), *_about_memory(setup, samples)]
+    headings = ("slot", "kind", "fill rate", "keys per row", "distinct keys", "values")
+    slots = [_about_slot(slot, samples["train"]) for slot in batch.layout.slots]
+    lines += printing.table(headings, slots, to_right=(2, 3, 4))
+    lines += ["", *_about_labels(batch), *_about_memory(setup, samples)]
     whole = all(found.whole for found in samples.values())
     return [*lines, "", f"The job and {'all' if whole else 'a sample'} of its data are valid."]
 
@@ -82,17 +81,6 @@ def _about_slot(slot: Slot, found: Sample) -> tuple[str, ...]:
         log.warning("slot %s is never filled in the sample", slot.name)
     name = slot.name if slot.name.isprintable() else repr(slot.name)
     return name, slot.kind, f"{filled:.1%}", per_row, distinct, values
-
-
-def _aligned(table: list[tuple[str, ...]]) -> Iterator[str]:
-    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        cells = [
-            gap + cell if 2 <= place <= 4 else cell + gap
-            for place, (cell, gap) in enumerate(zip(row, gaps, strict=True))
-        ]
-        yield "  ".join(cells).rstrip()
 
 
 def _about_labels(batch: Batch) -> Iterator[str]:

@@ -10,7 +10,7 @@ from slotrain.dataset.batch import Batch
 from slotrain.dataset.slots import Slot
 from slotrain.errors import InputError
 from slotrain.pserver.saved import SavedTables
-from slotrain.trainer.metrics.labels import scores
+from slotrain.trainer.metrics.labels import by_score_name, scores
 from slotrain.trainer.network import Network
 from slotrain.trainer.saved import SavedModel
 from slotrain.trainer.scoring import SCORING_ROWS, Scorer
@@ -32,10 +32,10 @@ class LoadedModel:
     def outputs(self) -> dict[str, Slot]:
         """The labels that the model scores, by the name of their scores."""
         description = self.saved.description
-        labels = [s for s in description.data.layout.labels if s.name in description.graph.logits]
+        labels = by_score_name(description.data.layout.labels, description.graph.logits)
         if not labels:
             raise InputError(f"{self.saved.folder} gives no logits, so there is nothing to predict")
-        return {"score" if len(labels) == 1 else f"score_{slot.name}": slot for slot in labels}
+        return labels
 
     def columns(self) -> list[str]:
         """The names of the columns of `scores`: one for each label, or for each of its classes."""
