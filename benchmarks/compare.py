@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from common import HERE, OWN_NETWORK, pin_to_cores, read_through, table, train, watched
 
-from slotrain.trainer.cpu.bf16_gemm import has_bf16
+from slotrain.trainer.cpu.bf16 import has_bf16
 
 NETS = {"small": [64, 32], "standard": [512, 256, 128, 32]}
 SECOND_DIM, SECOND_KEYS, SECOND_NET = 16, 3, [400, 400, 400]

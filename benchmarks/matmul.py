@@ -21,7 +21,7 @@ from numba import types
 from numba.core import cgutils
 
 from slotrain._native import intrinsic
-from slotrain.trainer.cpu.bf16_gemm import has_bf16
+from slotrain.trainer.cpu.bf16 import has_bf16
 from slotrain.trainer.cpu.gemm import SCRATCH_FLOATS
 from slotrain.trainer.cpu.program import Program, aligned_zeros
 from slotrain.trainer.cpu.vectors import LANES, REGISTERS, Vectors, address_of

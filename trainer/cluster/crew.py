@@ -25,7 +25,7 @@ from slotrain.trainer.cluster.member import Member, cause_of
 from slotrain.trainer.cluster.placement import actor_options
 from slotrain.trainer.cluster.readers import RayReaders, start_readers
 from slotrain.trainer.cluster.resources import check_fits, shortage, with_worker_gpus
-from slotrain.trainer.cpu.bf16_gemm import has_bf16
+from slotrain.trainer.cpu.bf16 import has_bf16
 from slotrain.trainer.job.crew import Crew, with_common_precision
 from slotrain.trainer.job.spec import Cluster
 from slotrain.trainer.job.status import Process

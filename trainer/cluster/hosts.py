@@ -8,7 +8,7 @@ from slotrain.errors import SlotrainError
 from slotrain.pserver.client import RemoteParameters
 from slotrain.pserver.config import StoreConfig, Tls
 from slotrain.pserver.server import Server
-from slotrain.trainer.cpu.bf16_gemm import has_bf16
+from slotrain.trainer.cpu.bf16 import has_bf16
 from slotrain.trainer.job.status import Process, this_process
 from slotrain.trainer.station import Station
 from slotrain.trainer.worker import Recipe

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
@@ -90,8 +89,7 @@ def _tile(width: int, multiply_add: Callable[..., Any]) -> Callable[..., Any]:
             right = [vectors.load(vectors.at(line, vector * LANES)) for vector in range(width)]
             along = builder.mul(loop.index, a_step)
             for row, a_row in enumerate(a_rows):
-                pointer = builder.inttoptr(vectors.at(a_row, along), ir.FloatType().as_pointer())
-                left = vectors.splat(builder.load(pointer))
+                left = vectors.broadcast(vectors.at(a_row, along))
                 for total, factor in zip(sums[row * width :], right, strict=False):
                     builder.store(multiply_add(vectors, left, factor, builder.load(total)), total)
         for masks in vectors.masks(columns, width):

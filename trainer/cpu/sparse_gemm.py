@@ -6,14 +6,14 @@ finite inputs both give the same result, and which of them runs changes only the
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from slotrain._native import inline, intrinsic
+from slotrain._native import inline, intrinsic, prefetch
 from slotrain.trainer.cpu.gemm import SCRATCH_FLOATS
 from slotrain.trainer.cpu.vectors import (
     FLOAT_BYTES,
@@ -28,50 +28,85 @@ from slotrain.trainer.cpu.vectors import (
 from slotrain.trainer.graph.kernel import Floats, Matrix
 
 #: A word has one bit for each line of a panel.
-_DEPTH = 64
-_PANEL = 8 * LANES
+DEPTH = 64
+PANEL = 8 * LANES
 _BLOCK_ROWS = 512
 _ROWS_AHEAD = 4
 #: Partial sums, which stay in the second-level cache.
 _SUMS_FLOATS = 128 * 1024
-assert (_DEPTH + 1) * _PANEL + _SUMS_FLOATS + _BLOCK_ROWS * _DEPTH <= SCRATCH_FLOATS
+assert (DEPTH + 1) * PANEL + _SUMS_FLOATS + _BLOCK_ROWS * DEPTH <= SCRATCH_FLOATS
 
 #: Every multiply-add here needs a load of its own, so it pays only below this share of nonzeros.
-DENSITY_MAX = 0.45
-#: The same, where the other choice is a dense product at twice the rate.
-DENSITY_MAX_BESIDE_BF16 = 0.25
+_DENSITY_MAX = 0.45
 _SAMPLED_ROWS = 8
 #: Fewer rows do not repay packing a panel.
 _ROWS_MIN = 32
 
 
-def _rows(width: int) -> Callable[..., Any]:
+class Terms(Protocol):
+    """Writes the code that reads a sparse factor, in the form in which it was packed."""
+
+    def __init__(self, vectors: Vectors, a: list[Any], panel: Any, depth: Any) -> None: ...
+
+    def nonzeros(self, row: Any) -> Any:
+        """A word with a bit for each of the panel's lines that the row has a number for."""
+
+    def add(self, sums: list[Any], row: Any, next_line: Callable[[], Any]) -> None:
+        """Add one or more of those lines. After the last, `next_line` gives DEPTH."""
+
+
+class _FloatTerms:
+    """`a` is an address and a stride in floats."""
+
+    def __init__(self, vectors: Vectors, a: list[Any], panel: Any, depth: Any) -> None:
+        self._vectors, (self._first, self._stride) = vectors, a
+        self._panel, self._depth = panel, depth
+
+    def nonzeros(self, row: Any) -> Any:
+        vectors, builder, bits = self._vectors, self._vectors.builder, WORD(0)
+        for lane in range(0, DEPTH, LANES):
+            place = self._at(row, lane)
+            value = vectors.load(place, vectors.first_lanes(self._depth, lane))
+            flags = builder.bitcast(builder.fcmp_unordered("!=", value, ZEROS), ir.IntType(LANES))
+            bits = builder.or_(bits, builder.shl(builder.zext(flags, WORD), WORD(lane)))
+            vectors.prefetch(vectors.at(place, self._stride, _ROWS_AHEAD))
+        return bits
+
+    def add(self, sums: list[Any], row: Any, next_line: Callable[[], Any]) -> None:
+        vectors, builder, k = self._vectors, self._vectors.builder, next_line()
+        factor, line = vectors.broadcast(self._at(row, k)), vectors.at(self._panel, k, PANEL)
+        for vector, total in enumerate(sums):
+            right = vectors.load(vectors.at(line, vector * LANES))
+            builder.store(vectors.multiply_add(factor, right, builder.load(total)), total)
+
+    def _at(self, row: Any, k: Any) -> Any:
+        vectors = self._vectors
+        return vectors.at(vectors.at(self._first, vectors.builder.mul(row, self._stride)), k)
+
+
+def _rows(width: int, kind: type[Terms]) -> Callable[..., Any]:
     """out = max(start + a @ panel, floor), for rows that are `width` vectors wide.
 
-    `a`, `start` and `out` are each an address and a stride in floats.
+    `start` and `out` are each an address and a stride in floats.
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vectors = Vectors(builder)
         rows, columns, depth = cgutils.unpack_tuple(builder, arguments[0])
         a, start, out = (cgutils.unpack_tuple(builder, arguments[index]) for index in (1, 3, 4))
-        panel, floor = arguments[2], vectors.splat(arguments[5])
+        terms, floor = kind(vectors, a, arguments[2], depth), vectors.splat(arguments[5])
         last = builder.sub(rows, WORD(1))
 
         def row_of(matrix: Any, row: Any) -> Any:
             return vectors.at(matrix[0], builder.mul(row, matrix[1]))
 
         def nonzeros(row: Any) -> Any:
-            line = row_of(a, builder.select(builder.icmp_signed("<", row, last), row, last))
-            bits = WORD(0)
-            for lane in range(0, _DEPTH, LANES):
-                value = vectors.load(vectors.at(line, lane), vectors.first_lanes(depth, lane))
-                flags = builder.bitcast(
-                    builder.fcmp_unordered("!=", value, ZEROS), ir.IntType(LANES)
-                )
-                bits = builder.or_(bits, builder.shl(builder.zext(flags, WORD), WORD(lane)))
-                vectors.prefetch(vectors.at(vectors.at(line, lane), a[1], _ROWS_AHEAD))
-            return bits
+            return terms.nonzeros(builder.select(builder.icmp_signed("<", row, last), row, last))
+
+        def next_line() -> Any:
+            bits = builder.load(left)
+            builder.store(builder.and_(bits, builder.sub(bits, WORD(1))), left)
+            return builder.cttz(bits, cgutils.false_bit)
 
         # Known a row ahead, since the end of a row's loop is seldom predicted.
         upcoming = cgutils.alloca_once_value(builder, nonzeros(WORD(0)))
@@ -90,18 +125,9 @@ def _rows(width: int) -> Callable[..., Any]:
             test, body, done = (builder.append_basic_block() for _ in range(3))
             builder.branch(test)
             builder.position_at_end(test)
-            bits = builder.load(left)
-            builder.cbranch(builder.icmp_unsigned("!=", bits, WORD(0)), body, done)
+            builder.cbranch(builder.icmp_unsigned("!=", builder.load(left), WORD(0)), body, done)
             builder.position_at_end(body)
-            builder.store(builder.and_(bits, builder.sub(bits, WORD(1))), left)
-            k = builder.cttz(bits, cgutils.true_bit)
-            place = builder.inttoptr(
-                vectors.at(row_of(a, loop.index), k), ir.FloatType().as_pointer()
-            )
-            factor, line = vectors.splat(builder.load(place)), vectors.at(panel, k, _PANEL)
-            for vector, total in enumerate(sums):
-                right = vectors.load(vectors.at(line, vector * LANES))
-                builder.store(vectors.multiply_add(factor, right, builder.load(total)), total)
+            terms.add(sums, loop.index, next_line)
             builder.branch(test)
             builder.position_at_end(done)
             for masks in vectors.masks(columns, width):
@@ -117,9 +143,6 @@ def _rows(width: int) -> Callable[..., Any]:
         return types.void(three, two, types.int64, two, two, types.float32), emit
 
     return intrinsic(typer)
-
-
-_whole_rows, _short_rows = _rows(8), _rows(6)
 
 
 @inline
@@ -146,7 +169,8 @@ def _copy(
         for column in range(0, columns, LANES):
             to = target + (row * target_stride + column) * FLOAT_BYTES
             at = source + (row * stride + column) * FLOAT_BYTES
-            copy_lanes(to, columns - column, at, columns - column)
+            prefetch(at + 2 * _ROWS_AHEAD * stride * FLOAT_BYTES)
+            copy_lanes(to, LANES, at, columns - column)
 
 
 @inline
@@ -160,71 +184,102 @@ def _density(x: Matrix) -> float:
 
 
 @inline
-def sparse_gemm(
-    out: Matrix,
-    a: Matrix,
-    b: Matrix,
-    bias: Floats,
-    scratch: Floats,
-    a_transposed: int,
-    b_transposed: int,
-    relu: int,
+def _pack_left(
+    strip: int, a: Matrix, i: int, k: int, height: int, depth: int, transposed: int
+) -> tuple[int, int]:
+    stride = a.shape[1]
+    if not transposed:
+        return address_of(a) + (i * stride + k) * FLOAT_BYTES, stride
+    _transpose(strip, DEPTH, address_of(a) + (k * stride + i) * FLOAT_BYTES, stride, depth, height)
+    return strip, DEPTH
+
+
+@inline
+def _leave_panel(panel: int, depth: int) -> None:
+    pass
+
+
+def skipping_product(
+    terms: type[Terms],
+    pack_left: Callable[..., tuple[int, int]],
+    finish_panel: Callable[..., None],
     density_max: float,
-) -> bool:
-    """Do what `gemm` does, or nothing where that would be faster. Returns whether it did."""
-    rows, columns = out.shape
-    inner = a.shape[0] if a_transposed else a.shape[1]
-    if min(rows, columns) < _ROWS_MIN or inner < _DEPTH:
-        return False
-    density = _density(a)
-    # A weight's gradient has the same form when transposed, so either factor may be the sparse one.
-    swapped = False
-    if a_transposed and not (b_transposed or relu or len(bias)) and rows > _PANEL // 2:
-        other = _density(b)
-        if other < density or columns <= _PANEL // 2:
-            a, b, rows, columns, density, swapped = b, a, columns, rows, other, True
-    if density > density_max or columns <= _PANEL // 2:
-        return False
-    panel = address_of(scratch)
-    first_sums = panel + _DEPTH * _PANEL * FLOAT_BYTES
-    strip = first_sums + _PANEL * FLOAT_BYTES
-    all_sums = strip + _BLOCK_ROWS * _DEPTH * FLOAT_BYTES
-    for i in range(0, rows, _BLOCK_ROWS):
-        height = min(_BLOCK_ROWS, rows - i)
-        # Panels that share a transposed strip take turns, as many as have room for their sums.
-        group = _SUMS_FLOATS // height // _PANEL * _PANEL if a_transposed else _PANEL
-        for first in range(0, columns, group):
-            for k in range(0, inner, _DEPTH):
-                depth = min(_DEPTH, inner - k)
-                is_last = k + depth == inner
-                left = (address_of(a) + (i * inner + k) * FLOAT_BYTES, inner)
-                if a_transposed:
-                    source = address_of(a) + (k * rows + i) * FLOAT_BYTES
-                    _transpose(strip, _DEPTH, source, rows, depth, height)
-                    left = (strip, _DEPTH)
-                for j in range(first, min(first + group, columns), _PANEL):
-                    width = min(_PANEL, columns - j)
-                    if b_transposed:
-                        source = address_of(b) + (j * inner + k) * FLOAT_BYTES
-                        _transpose(panel, _PANEL, source, inner, width, depth)
-                    else:
-                        source = address_of(b) + (k * columns + j) * FLOAT_BYTES
-                        _copy(panel, _PANEL, source, columns, depth, width)
-                    for lane in range(j, j if k else j + _PANEL, LANES):
-                        source, to = address_of(bias) + lane * FLOAT_BYTES, (lane - j) * FLOAT_BYTES
-                        copy_lanes(first_sums + to, LANES, source, len(bias) - lane)
-                    sums = all_sums + (j - first) * height * FLOAT_BYTES
-                    start, target = (sums, _PANEL) if k else (first_sums, 0), (sums, _PANEL)
-                    floor = np.float32(0.0 if relu and is_last else -np.inf)
-                    size = (height, _PANEL, depth)
-                    if is_last and not swapped:
-                        size = (height, width, depth)
-                        target = (address_of(out) + (i * columns + j) * FLOAT_BYTES, columns)
-                    if width > 6 * LANES:
-                        _whole_rows(size, left, panel, start, target, floor)
-                    else:
-                        _short_rows(size, left, panel, start, target, floor)
-                    if is_last and swapped:
-                        corner = address_of(out) + (j * rows + i) * FLOAT_BYTES
-                        _transpose(corner, rows, sums, _PANEL, height, width)
-    return True
+    always_packs: bool,
+) -> Callable[..., bool]:
+    """The product, where `pack_left` and `finish_panel` leave the factors as `terms` reads them."""
+    whole_rows, short_rows = _rows(8, terms), _rows(6, terms)
+
+    @inline
+    def product(
+        out: Matrix,
+        a: Matrix,
+        b: Matrix,
+        bias: Floats,
+        scratch: Floats,
+        a_transposed: int,
+        b_transposed: int,
+        relu: int,
+    ) -> bool:
+        """Multiply, unless a dense product would be faster. Returns whether it did."""
+        rows, columns = out.shape
+        inner = a.shape[0] if a_transposed else a.shape[1]
+        if min(rows, columns) < _ROWS_MIN or inner < DEPTH:
+            return False
+        density = _density(a)
+        # A weight's gradient keeps its form when transposed, so either factor may be sparse.
+        swapped = False
+        if a_transposed and not (b_transposed or relu or len(bias)) and rows > PANEL // 2:
+            other = _density(b)
+            if other < density or columns <= PANEL // 2:
+                a, b, rows, columns, density, swapped = b, a, columns, rows, other, True
+        if density > density_max or columns <= PANEL // 2:
+            return False
+        panel = address_of(scratch)
+        first_sums = panel + DEPTH * PANEL * FLOAT_BYTES
+        strip = first_sums + PANEL * FLOAT_BYTES
+        all_sums = strip + _BLOCK_ROWS * DEPTH * FLOAT_BYTES
+        for i in range(0, rows, _BLOCK_ROWS):
+            height = min(_BLOCK_ROWS, rows - i)
+            # Panels that share a packed strip take turns, as many as have room for their sums.
+            is_packed = always_packs or a_transposed
+            group = _SUMS_FLOATS // height // PANEL * PANEL if is_packed else PANEL
+            for first in range(0, columns, group):
+                for k in range(0, inner, DEPTH):
+                    depth = min(DEPTH, inner - k)
+                    is_last = k + depth == inner
+                    left = pack_left(strip, a, i, k, height, depth, a_transposed)
+                    for j in range(first, min(first + group, columns), PANEL):
+                        width = min(PANEL, columns - j)
+                        if b_transposed:
+                            source = address_of(b) + (j * inner + k) * FLOAT_BYTES
+                            _transpose(panel, PANEL, source, inner, width, depth)
+                        else:
+                            source = address_of(b) + (k * columns + j) * FLOAT_BYTES
+                            _copy(panel, PANEL, source, columns, depth, width)
+                        finish_panel(panel, depth)
+                        for lane in range(j, j if k else j + PANEL, LANES):
+                            source, to = (
+                                address_of(bias) + lane * FLOAT_BYTES,
+                                (lane - j) * FLOAT_BYTES,
+                            )
+                            copy_lanes(first_sums + to, LANES, source, len(bias) - lane)
+                        sums = all_sums + (j - first) * height * FLOAT_BYTES
+                        start, target = (sums, PANEL) if k else (first_sums, 0), (sums, PANEL)
+                        floor = np.float32(0.0 if relu and is_last else -np.inf)
+                        size = (height, PANEL, depth)
+                        if is_last and not swapped:
+                            size = (height, width, depth)
+                            target = (address_of(out) + (i * columns + j) * FLOAT_BYTES, columns)
+                        if width > 6 * LANES:
+                            whole_rows(size, left, panel, start, target, floor)
+                        else:
+                            short_rows(size, left, panel, start, target, floor)
+                        if is_last and swapped:
+                            corner = address_of(out) + (j * rows + i) * FLOAT_BYTES
+                            _transpose(corner, rows, sums, PANEL, height, width)
+        return True
+
+    return product
+
+
+sparse_gemm = skipping_product(_FloatTerms, _pack_left, _leave_panel, _DENSITY_MAX, False)

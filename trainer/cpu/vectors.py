@@ -37,11 +37,16 @@ class Vectors:
         return self.builder.add(address, self.builder.mul(floats, WORD(times * FLOAT_BYTES)))
 
     def shuffle(self, first: Any, second: Any, lanes: list[int]) -> Any:
-        return self.builder.shuffle_vector(first, second, ir.VectorType(_INT, LANES)(lanes))
+        return self.builder.shuffle_vector(first, second, ir.VectorType(_INT, len(lanes))(lanes))
 
     def splat(self, scalar: Any) -> Any:
         empty = ir.VectorType(scalar.type, LANES)(ir.Undefined)
         return self.shuffle(self.builder.insert_element(empty, scalar, _INT(0)), empty, [0] * LANES)
+
+    def broadcast(self, address: Any) -> Any:
+        """The float at an address, in every lane."""
+        pointer = self.builder.inttoptr(address, ir.FloatType().as_pointer())
+        return self.splat(self.builder.load(pointer))
 
     def first_lanes(self, count: Any, skipped: int = 0) -> Any:
         """A mask of the lanes that lie below `count`, for a vector that starts at `skipped`."""

@@ -16,7 +16,7 @@ from slotrain.pserver.cuda.device import count_gpus
 from slotrain.pserver.faults import AbortedError
 from slotrain.pserver.parameters import Parameters
 from slotrain.pserver.warming import warm_up
-from slotrain.trainer.cpu.bf16_gemm import has_bf16
+from slotrain.trainer.cpu.bf16 import has_bf16
 from slotrain.trainer.devices import local_parameters
 from slotrain.trainer.job.status import Process
 from slotrain.trainer.station import Station

@@ -5,7 +5,7 @@ import platform
 import numpy as np
 import pytest
 
-from slotrain.trainer.cpu.bf16_gemm import has_bf16
+from slotrain.trainer.cpu.bf16 import has_bf16
 from slotrain.trainer.cpu.gemm import SCRATCH_FLOATS
 from slotrain.trainer.cpu.program import Program
 from slotrain.trainer.graph.ops.fc import matmul_bf16
@@ -71,13 +71,43 @@ def test_factors_round_to_the_nearest_even_and_keep_what_is_not_finite(flags):
     np.testing.assert_array_equal(as_right[0], list(cases.values()))
 
 
-@pytest.mark.parametrize(("density", "is_rounded"), [(0.1, False), (0.35, True)])
-def test_a_factor_of_mostly_zeros_is_multiplied_in_fp32(density, is_rounded):
+def thinned(random, shape, density):
+    return random.normal(size=shape) * (random.random(shape) < density)
+
+
+@pytest.mark.parametrize("flags", range(8))
+def test_products_that_skip_zeros_match_their_twin(flags):
+    random = np.random.default_rng(flags)
+    edges = [(32, 65, 64), (530, 221, 130), (97, 600, 577)]
+    for index, (rows, columns, inner) in enumerate([*edges, *random.integers(65, 270, (8, 3))]):
+        a, b = thinned(random, (rows, inner), 0.3), random.normal(size=(inner, columns))
+        a[1], a[2] = 0, 1
+        bias = random.normal(size=columns * (rows % 2))
+        if flags == 1 and index % 2:
+            a, b, bias = b.T, a.T, ()
+        actual, expected = multiply(a.T if flags & 1 else a, b.T if flags & 2 else b, bias, flags)
+        np.testing.assert_allclose(actual, expected, 0, 1e-5 * inner**0.5)
+
+
+@pytest.mark.parametrize("flags", range(4))
+def test_what_is_not_finite_reaches_only_the_sums_that_have_a_number_for_it(flags):
+    random = np.random.default_rng(flags)
+    a, b = thinned(random, (130, 130), 0.2), random.normal(size=(130, 130))
+    a[5, 64], b[63, 9] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        actual, _ = multiply(a.T if flags & 1 else a, b.T if flags & 2 else b, flags=flags)
+    spoilt = np.zeros((130, 130), bool)
+    spoilt[:, 9] = a[:, 63] != 0
+    spoilt[5] = True
+    np.testing.assert_array_equal(~np.isfinite(actual), spoilt)
+
+
+def test_rows_of_a_zero_skipping_product_without_zeros_fit_its_memory():
     random = np.random.default_rng(0)
-    a, b = random.normal(size=(2, 130, 130))
-    a *= random.random(a.shape) < density
-    actual, rounded = multiply(a, b)
-    np.testing.assert_allclose(actual, rounded if is_rounded else a @ b, 0, 1e-4)
+    a, b = random.normal(size=(2, 512, 512))
+    a[::64] = 0  # the rows by which density is judged
+    for flags in 0, 1:
+        np.testing.assert_allclose(*multiply(a, b, flags=flags), 0, 1e-3)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="numba compiles for its own kind only")

@@ -79,7 +79,7 @@ def test_activations_that_are_not_fused(activation):
 @numba.njit
 def both_products(dense, sparse, a, b, bias, scratch, flags):
     gemm(dense, a, b, bias, scratch, flags & 1, flags & 2, flags & 4)
-    return sparse_gemm(sparse, a, b, bias, scratch, flags & 1, flags & 2, flags & 4, 0.45)
+    return sparse_gemm(sparse, a, b, bias, scratch, flags & 1, flags & 2, flags & 4)
 
 
 @pytest.mark.parametrize("flags", range(8))

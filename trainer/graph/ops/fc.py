@@ -9,7 +9,8 @@ import numpy as np
 from slotrain.errors import suggest
 from slotrain.trainer.cpu.bf16_gemm import bf16_gemm
 from slotrain.trainer.cpu.gemm import SCRATCH_FLOATS, gemm
-from slotrain.trainer.cpu.sparse_gemm import DENSITY_MAX, DENSITY_MAX_BESIDE_BF16, sparse_gemm
+from slotrain.trainer.cpu.sparse_bf16_gemm import sparse_bf16_gemm
+from slotrain.trainer.cpu.sparse_gemm import sparse_gemm
 from slotrain.trainer.graph.graph import Backward, Op
 from slotrain.trainer.graph.kernel import Floats, Matrix, kernel
 from slotrain.trainer.graph.ops import unary
@@ -38,7 +39,7 @@ def _matmul_twin(out: Matrix, a: Matrix, b: Matrix, bias: Floats, _: Floats, fla
 @kernel(_matmul_twin)
 def matmul(out: Matrix, a: Matrix, b: Matrix, bias: Floats, scratch: Floats, flags: int) -> None:
     turn_a, turn_b, relu = flags & A_TRANSPOSED, flags & B_TRANSPOSED, flags & RELU
-    if not sparse_gemm(out, a, b, bias, scratch, turn_a, turn_b, relu, DENSITY_MAX):
+    if not sparse_gemm(out, a, b, bias, scratch, turn_a, turn_b, relu):
         gemm(out, a, b, bias, scratch, turn_a, turn_b, relu)
 
 
@@ -58,9 +59,8 @@ def _matmul_bf16_twin(
 def matmul_bf16(
     out: Matrix, a: Matrix, b: Matrix, bias: Floats, scratch: Floats, flags: int
 ) -> None:
-    """Unlike its twin, it rounds nothing where skipping zeros in fp32 is faster still."""
     turn_a, turn_b, relu = flags & A_TRANSPOSED, flags & B_TRANSPOSED, flags & RELU
-    if not sparse_gemm(out, a, b, bias, scratch, turn_a, turn_b, relu, DENSITY_MAX_BESIDE_BF16):
+    if not sparse_bf16_gemm(out, a, b, bias, scratch, turn_a, turn_b, relu):
         bf16_gemm(out, a, b, bias, scratch, turn_a, turn_b, relu)
 
 

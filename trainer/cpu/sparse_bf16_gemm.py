@@ -1,0 +1,179 @@
+"""The product that skips zeros, in bf16: one instruction takes a row's next two nonzeros.
+
+Their lines of the panel are zipped as they are read. The left-hand matrix is packed as a word of
+flags for each row, and one stream of all rows' nonzeros, each row's padded to a whole pair.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from slotrain._native import inline, intrinsic, prefetch
+from slotrain.trainer.cpu.bf16 import as_words, dot_add, paired_across, paired_along
+from slotrain.trainer.cpu.sparse_gemm import DEPTH, PANEL, skipping_product
+from slotrain.trainer.cpu.vectors import (
+    FLOAT_BYTES,
+    LANES,
+    VECTOR,
+    WORD,
+    Vectors,
+    address_of,
+    copy_lanes,
+)
+from slotrain.trainer.graph.kernel import Matrix
+
+#: Above this share of nonzeros, the dense product in bf16 is faster.
+_DENSITY_MAX = 0.5
+_HALF = ir.IntType(16)
+_HALVES = ir.VectorType(_HALF, 2 * LANES)
+_UNSIGNED = _HALVES([0x7FFF] * 2 * LANES)
+_HALF_BYTES, _FLAGS_BYTES = 2, 8
+_LINE_WORDS = PANEL // 2
+#: x86 zips within each 128 bits, so a line is stored in the order that this puts right.
+_ZIPS = [
+    [
+        part + skip + half // 2 + half % 2 * 2 * LANES
+        for part in range(0, 2 * LANES, 8)
+        for half in range(8)
+    ]
+    for skip in (0, 4)
+]
+_STORED_ORDER = [half // 8 * 4 + half % 4 + half // 4 % 2 * LANES for half in range(2 * LANES)]
+
+
+class _PairedTerms:
+    """`a` is the address of the flags and that of the stream."""
+
+    def __init__(self, vectors: Vectors, a: list[Any], panel: Any, depth: Any) -> None:
+        self._vectors, self._flags, self._panel = vectors, a[0], panel
+        self._next_pair = cgutils.alloca_once_value(vectors.builder, a[1])
+
+    def nonzeros(self, row: Any) -> Any:
+        builder = self._vectors.builder
+        return builder.load(builder.gep(builder.inttoptr(self._flags, WORD.as_pointer()), [row]))
+
+    def add(self, sums: list[Any], row: Any, next_line: Callable[[], Any]) -> None:
+        vectors, builder = self._vectors, self._vectors.builder
+        pair = builder.load(self._next_pair)
+        builder.store(vectors.at(pair, 1), self._next_pair)
+        factors = vectors.broadcast(pair)
+        lines = [vectors.at(self._panel, next_line(), _LINE_WORDS) for _ in range(2)]
+        for vector in range(len(sums) // 2):
+            first, second = (
+                builder.bitcast(vectors.load(vectors.at(line, vector * LANES)), _HALVES)
+                for line in lines
+            )
+            for total, order in zip(sums[2 * vector :], _ZIPS, strict=False):
+                zipped = vectors.shuffle(first, second, order)
+                builder.store(dot_add(vectors, factors, zipped, builder.load(total)), total)
+
+
+@intrinsic
+def _round_to_line(typing_context: Any, target: Any, source: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vectors = Vectors(builder)
+        first, second = (vectors.load(vectors.at(arguments[1], lane)) for lane in (0, LANES))
+        vectors.store(as_words(vectors, first, second, _STORED_ORDER), arguments[0])
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), emit
+
+
+@inline
+def _round_panel(panel: int, depth: int) -> None:
+    """In place. The line at DEPTH is zero, for the padding of a row's last pair."""
+    for word in range(0, depth * _LINE_WORDS, LANES):
+        _round_to_line(panel + word * FLOAT_BYTES, panel + 2 * word * FLOAT_BYTES)
+    for word in range(DEPTH * _LINE_WORDS, (DEPTH + 1) * _LINE_WORDS, LANES):
+        copy_lanes(panel + word * FLOAT_BYTES, LANES, panel, 0)
+
+
+def _append_row(vectors: Vectors, flags: Any, stream: Any, row: list[Any]) -> Any:
+    """Pack a row of DEPTH halves, and return the stream's new end."""
+    builder, bits = vectors.builder, WORD(0)
+    end = stream
+    for index, words in enumerate(row):
+        halves, zeros = builder.bitcast(words, _HALVES), _HALVES(None)
+        is_kept = builder.icmp_unsigned("!=", builder.and_(halves, _UNSIGNED), zeros)
+        name = f"llvm.experimental.vector.compress.v{2 * LANES}i16"
+        kept = vectors.call(name, _HALVES, halves, is_kept, zeros)
+        vectors.store(builder.bitcast(kept, VECTOR), end)
+        part = builder.zext(builder.bitcast(is_kept, ir.IntType(2 * LANES)), WORD)
+        bits = builder.or_(bits, builder.shl(part, WORD(index * 2 * LANES)))
+        end = builder.add(end, builder.mul(builder.ctpop(part), WORD(_HALF_BYTES)))
+    builder.store(bits, builder.inttoptr(flags, WORD.as_pointer()))
+    builder.store(_HALF(0), builder.inttoptr(end, _HALF.as_pointer()))
+    return builder.and_(builder.add(end, WORD(_HALF_BYTES)), WORD(-FLOAT_BYTES))
+
+
+@intrinsic
+def _pack_row(typing_context: Any, flags: Any, stream: Any, source: Any, depth: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vectors = Vectors(builder)
+        flags, stream, source, depth = arguments
+        row = [
+            paired_along(vectors, vectors.at(source, k), builder.sub(depth, WORD(k)))
+            for k in range(0, DEPTH, 2 * LANES)
+        ]
+        return _append_row(vectors, flags, stream, row)
+
+    return types.int64(*[types.int64] * 4), emit
+
+
+@intrinsic
+def _pack_columns(
+    typing_context: Any, flags: Any, stream: Any, source: Any, stride: Any, depth: Any, count: Any
+) -> Any:
+    """Pack LANES rows of a transposed matrix. Those beyond `count` are empty."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vectors = Vectors(builder)
+        flags, stream, source, stride, depth, count = arguments
+        squares = [
+            vectors.transposed(
+                [
+                    paired_across(
+                        vectors,
+                        vectors.at(source, stride, k),
+                        stride,
+                        builder.sub(depth, WORD(k)),
+                        count,
+                    )
+                    for k in range(first, first + 2 * LANES, 2)
+                ]
+            )
+            for first in range(0, DEPTH, 2 * LANES)
+        ]
+        for index, row in enumerate(zip(*squares, strict=True)):
+            place = builder.add(flags, WORD(index * _FLAGS_BYTES))
+            stream = _append_row(vectors, place, stream, list(row))
+        return stream
+
+    return types.int64(*[types.int64] * 6), emit
+
+
+@inline
+def _pack_left(
+    strip: int, a: Matrix, i: int, k: int, height: int, depth: int, transposed: int
+) -> tuple[int, int]:
+    stride = a.shape[1]
+    end = stream = strip + (height + LANES) * _FLAGS_BYTES
+    if transposed:
+        for row in range(0, height, LANES):
+            source = address_of(a) + (k * stride + i + row) * FLOAT_BYTES
+            end = _pack_columns(
+                strip + row * _FLAGS_BYTES, end, source, stride, depth, height - row
+            )
+    else:
+        for row in range(height):
+            source = address_of(a) + ((i + row) * stride + k) * FLOAT_BYTES
+            for lane in range(0, DEPTH, LANES):
+                prefetch(source + (8 * stride + lane) * FLOAT_BYTES)
+            end = _pack_row(strip + row * _FLAGS_BYTES, end, source, depth)
+    return strip, stream
+
+
+sparse_bf16_gemm = skipping_product(_PairedTerms, _pack_left, _round_panel, _DENSITY_MAX, True)
