@@ -14,6 +14,7 @@ from slotrain.dataset.slots import TIME_TRANSFORMS, Slot
 from slotrain.errors import InputError
 
 _BYTES_AT_ONCE = 32 << 20
+_WEEK_SECONDS, _RECENT_WEEK = 7 * 24 * 3600, 3000
 _STORED_AS = {
     Encoding.INT: pa.int64(),
     Encoding.UINT: pa.uint64(),
@@ -91,7 +92,15 @@ def stored(values: Any, slot: Slot, encoding: Encoding) -> tuple[Any, I64 | None
         if slot.transform in TIME_TRANSFORMS and getattr(kind, "tz", None):
             values = pc.local_timestamp(values)
         values = values.cast(pa.timestamp("s"), safe=False)
+        if slot.transform in TIME_TRANSFORMS:
+            values = _in_a_recent_week(values.cast(pa.int64()))
     return values if kind == wanted else values.cast(wanted), offsets
+
+
+def _in_a_recent_week(seconds: Any) -> Any:
+    """The same weekday and hour, in a year that the kernel can only take for Unix seconds."""
+    weeks_ahead = pc.subtract(pc.divide(seconds, _WEEK_SECONDS), _RECENT_WEEK)
+    return pc.subtract(seconds, pc.multiply(weeks_ahead, _WEEK_SECONDS))
 
 
 def in_bounded_parts(batch: Any) -> Iterator[Any]:

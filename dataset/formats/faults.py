@@ -19,6 +19,8 @@ _ABOUT_A_TOKEN = {
     Fault.FLOAT_KEY: "{} cannot be a key: a float must be whole and below 2^53",
     Fault.NOT_A_NUMBER: "{} is not a number",
     Fault.NOT_A_TIME: "{} is neither a Unix time nor a time such as 2024-12-31 23:59",
+    Fault.TIME_TOO_EARLY: "{} is too small for a Unix time; write a spreadsheet's day number, or "
+    "digits such as 20241231, as 2024-12-31 23:59",
     Fault.INFINITE: "{} is infinite",
     Fault.NOT_A_COUNT: "{} is not a count of values",
     Fault.NOT_A_PAIR: "{} is not a slot and a value with a colon between them",
@@ -28,6 +30,7 @@ _ABOUT_A_TOKEN = {
     "with `kind: skip` or set `extra_slots: true`",
 }
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
+_GROUPED_DIGITS = re.compile(r"[-+]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?")
 _SHOWN_BYTES = 200
 
 
@@ -50,8 +53,9 @@ def explain(text: U8, found: I32, slot: Slot | None, encoding: Encoding) -> Reje
     fault = Fault(code)
     if fault in _ABOUT_A_TOKEN:
         written = text[first:second][:_SHOWN_BYTES].tobytes()
-        if encoding >= Encoding.DOUBLE:
-            cause = _ABOUT_A_TOKEN[fault].format(np.frombuffer(written)[0])
+        if encoding > Encoding.CSV_TEXT:
+            stored_as = np.float64 if encoding >= Encoding.DOUBLE else np.int64
+            cause = _ABOUT_A_TOKEN[fault].format(np.frombuffer(written, stored_as)[0])
         else:
             token = written.decode(errors="replace")
             cause = _ABOUT_A_TOKEN[fault].format(brief(token))
@@ -75,6 +79,8 @@ def _remedy(token: str, slot: Slot, encoding: Encoding) -> str:
         return "; this line looks like a header"
     if encoding == Encoding.CSV_TEXT and slot.width == 1 and _DECIMAL_COMMA.fullmatch(token):
         return '; for decimal commas, set `decimal: ","`'
+    if encoding == Encoding.CSV_TEXT and slot.width == 1 and _GROUPED_DIGITS.fullmatch(token):
+        return "; save numbers without a thousands separator"
     if slot.kind == "label" and encoding != Encoding.TOKEN:
         return "; for a label of text, name the `positive` value"
     if slot.width > 1 and encoding != Encoding.TOKEN and not slot.separator:

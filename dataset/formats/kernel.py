@@ -60,6 +60,8 @@ _ONE = np.uint64(1)
 #: In place of a fault: there is no value, which is no fault.
 _ABSENT = -1
 _QUOTE = ord('"')
+#: March 1973. A smaller number is far more often a count of days, or a date's digits run together.
+_UNIX_TIME_MIN = 1e8
 
 
 @inline
@@ -140,6 +142,8 @@ def _read_value(
     is_time = action == Action.HOUR_OF_DAY or action == Action.WEEKDAY
     if is_time and not valid:
         number, valid = parse_time(text, start, end)
+    elif is_time and 0 < number < _UNIX_TIME_MIN:
+        return no_key, 0.0, Fault.TIME_TOO_EARLY.value
     if not valid:
         return no_key, 0.0, Fault.NOT_A_TIME.value if is_time else Fault.NOT_A_NUMBER.value
     if action == Action.NUMBER or action == Action.FLOAT_BITS:

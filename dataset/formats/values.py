@@ -34,6 +34,7 @@ class Fault(enum.IntEnum):
     NOT_A_PAIR = enum.auto()
     WRONG_CELL_COUNT = enum.auto()
     PRINTED_LIST = enum.auto()
+    TIME_TOO_EARLY = enum.auto()
 
 
 _u = np.uint64

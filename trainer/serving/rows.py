@@ -102,7 +102,7 @@ class RowReader:
             yield from self._of_frame(rows)
         else:
             raise InputError(
-                "give a dict, a list of dicts, an Arrow table or a data frame, not a"
+                "give a dict, a list of dicts, an Arrow table or a data frame, not"
                 f" {type(rows).__name__}"
             )
 
@@ -174,7 +174,7 @@ class RowReader:
 
     def _checked(self, row: Any, number: int) -> dict[str, Any]:
         if not isinstance(row, Mapping):
-            raise InputError(f"row {number} is a {type(row).__name__}, and should be a dict")
+            raise InputError(f"row {number} should be a dict, not {type(row).__name__}")
         self._check_names(list(map(str, row)), f"row {number}", " (None stands for no value)")
         return {str(name): value for name, value in row.items()}
 
@@ -257,7 +257,7 @@ def _array(values: list[Any], name: str) -> Any:
         offsets = np.cumsum([0, *map(len, lists)])
         inner = _array(list(itertools.chain.from_iterable(lists)), name)
         return pa.LargeListArray.from_arrays(offsets, inner)
-    except _ARROW_FAULTS as error:
+    except (*_ARROW_FAULTS, RecursionError) as error:
         cause = f"slot {name}: its values cannot be read: {error}"
         raise error if isinstance(error, InputError) else InputError(cause) from None
 

@@ -148,6 +148,18 @@ def test_times_equal_datetime(write, transform):
     assert len(column(write, wrong, transform=transform).rejected) == len(wrong)
 
 
+def test_a_day_number_or_packed_date_is_not_taken_for_a_unix_time(write):
+    found = column(write, [45300, 45300.75, 20241231, 14102100, 23, 0], transform="weekday")
+    assert found.column("x") == [[3]]
+    assert all("too small for a Unix time" in str(bad) for _, bad in found.rejected)
+
+
+@pytest.mark.parametrize("number", ["1.138,41", "1 138,41", "1\u202f138", "1,138.41", "1'138"])
+def test_a_thousands_separator_is_named(write, number):
+    [(_, bad)] = column(write, [f'"{number}"']).rejected
+    assert "thousands separator" in str(bad)
+
+
 @pytest.mark.parametrize("name", format_names())
 def test_warm_up_loads_every_kernel(name):
     from slotrain.dataset.formats.kernel import read_values

@@ -205,6 +205,20 @@ def test_parquet_lists_times_and_labels(write):
     assert found.missing_dense == 3
 
 
+def test_a_typed_time_of_any_year_is_read_but_a_small_number_is_not(write):
+    times = [datetime.datetime(year, 1, 1, 8) for year in (1, 1969, 1970, 1972, 2024, 9999)]
+    slots = [
+        {"name": "day", "kind": "sparse", "column": "at", "transform": "weekday"},
+        {"name": "hour", "kind": "sparse", "column": "at", "transform": "hour_of_day"},
+    ]
+    spec = spec_of(slots, format="parquet")
+    found = read(spec, write({"at": times}))
+    assert found.column("day") == [[time.weekday()] for time in times]
+    assert found.column("hour") == [[8]] * len(times)
+    [(_, bad)] = read(spec, write({"at": [45300]})).rejected
+    assert "45300 is too small for a Unix time" in str(bad)
+
+
 def test_bad_parquet(write):
     spec = spec_of("key:sparse", format="parquet")
     found = read(spec, write({"key": [1, 2.5, 3, 2.0**53]}, row_group_size=1), chunk_bytes=1)

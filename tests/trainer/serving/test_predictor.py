@@ -125,14 +125,17 @@ def test_input_of_the_wrong_form_is_explained(predictor, shop):
     row = shop.rows[1]
     renamed = {name.replace("city", "citty"): value for name, value in row.items()}
     table = pa.Table.from_pylist([row])
+    endless = []
+    endless.append(endless)
     for rows, message in (
         ([row, renamed], "row 1 lacks the slot city .*did you mean citty"),
         (pa.Table.from_pylist([renamed]), "the table lacks the slot city.*did you mean citty"),
         (pd.DataFrame([row]).drop(columns="time"), "the data frame lacks time, for hour"),
         (table.append_column("city", [["x"]]), "2 columns named city"),
         ({name: [value] * 2 for name, value in row.items()}, "a dict is one row"),
-        ([list(row.values())], "row 0 is a list, and should be a dict"),
-        ("rows.csv", "not a str"),
+        ([list(row.values())], "row 0 should be a dict, not list"),
+        ("rows.csv", "not str"),
+        (row | {"tags": endless}, "slot tags: its values cannot be read"),
         (row | {"item": 1.5}, "1.5 cannot be a key"),
         (row | {"city": True}, "true and false have many spellings"),
     ):
