@@ -10,7 +10,9 @@ import sys
 from slotrain.trainer.cpu.entry import compile_kernel
 from slotrain.trainer.graph.kernel import Kernel
 from slotrain.trainer.graph.ops import fc
-print(compile_kernel(Kernel("", getattr(fc, sys.argv[1]).py_func, None)).library.get_asm_str())
+product = getattr(fc, sys.argv[1])
+kernel = product if isinstance(product, Kernel) else Kernel("", product.py_func, None)
+print(compile_kernel(kernel).library.get_asm_str())
 """
 #: A block that ends by jumping to its own label.
 _LOOP = re.compile(r"^(\.LBB\w+):\n((?:\t[^j\n].*\n)+)\tj\w+\t\1$", re.MULTILINE)
@@ -21,10 +23,13 @@ def as_processor(name, features):
     return os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
 
 
-def inner_loops(product, processor, features, instruction):
-    """The text of each innermost loop that has an instruction."""
+def assembly_of(product, processor, features):
     command, environment = (sys.executable, "-P", "-c", _PRINT), as_processor(processor, features)
-    assembly = subprocess.check_output([*command, product], env=environment, text=True)
+    return subprocess.check_output([*command, product], env=environment, text=True)
+
+
+def inner_loops(assembly, instruction):
+    """The text of each innermost loop that has an instruction."""
     return [body for _, body in _LOOP.findall(assembly) if instruction in body]
 
 

@@ -2,6 +2,8 @@
 
 Their lines of the panel are zipped as they are read. The left-hand matrix is packed as a word of
 flags for each row, and one stream of all rows' nonzeros, each row's padded to a whole pair.
+Terms pair up otherwise than in `bf16_gemm`, so the last bits differ. Only the data chooses between
+the two, so a run still repeats itself.
 """
 
 from collections.abc import Callable
@@ -15,9 +17,9 @@ from slotrain._native import inline, intrinsic, prefetch
 from slotrain.trainer.cpu.bf16 import as_words, dot_add, paired_across, paired_along
 from slotrain.trainer.cpu.sparse_gemm import DEPTH, PANEL, skipping_product
 from slotrain.trainer.cpu.vectors import (
+    FEATURES,
     FLOAT_BYTES,
     LANES,
-    VECTOR,
     WORD,
     Vectors,
     address_of,
@@ -29,7 +31,9 @@ from slotrain.trainer.graph.kernel import Matrix
 _DENSITY_MAX = 0.5
 _HALF = ir.IntType(16)
 _HALVES = ir.VectorType(_HALF, 2 * LANES)
-_UNSIGNED = _HALVES([0x7FFF] * 2 * LANES)
+#: Cooper Lake has bf16, but can compress only whole words.
+_COMPRESSED = _HALVES if "+avx512vbmi2" in FEATURES else ir.VectorType(ir.IntType(32), LANES)
+_UNSIGNED = _COMPRESSED([0x7FFF] * _COMPRESSED.count)
 _HALF_BYTES, _FLAGS_BYTES = 2, 8
 _LINE_WORDS = PANEL // 2
 #: x86 zips within each 128 bits, so a line is stored in the order that this puts right.
@@ -95,14 +99,18 @@ def _append_row(vectors: Vectors, flags: Any, stream: Any, row: list[Any]) -> An
     """Pack a row of DEPTH halves, and return the stream's new end."""
     builder, bits = vectors.builder, WORD(0)
     end = stream
-    for index, words in enumerate(row):
-        halves, zeros = builder.bitcast(words, _HALVES), _HALVES(None)
-        is_kept = builder.icmp_unsigned("!=", builder.and_(halves, _UNSIGNED), zeros)
-        name = f"llvm.experimental.vector.compress.v{2 * LANES}i16"
-        kept = vectors.call(name, _HALVES, halves, is_kept, zeros)
-        vectors.store(builder.bitcast(kept, VECTOR), end)
-        part = builder.zext(builder.bitcast(is_kept, ir.IntType(2 * LANES)), WORD)
-        bits = builder.or_(bits, builder.shl(part, WORD(index * 2 * LANES)))
+    size, zeros = _COMPRESSED.count, _COMPRESSED(None)
+    name = f"llvm.experimental.vector.compress.v{size}{_COMPRESSED.element}"
+    for first in range(0, DEPTH, size):
+        vector, lane = divmod(first, 2 * LANES)
+        whole = builder.bitcast(row[vector], _HALVES)
+        halves = vectors.shuffle(whole, whole, list(range(lane, lane + size)))
+        wide = builder.zext(halves, _COMPRESSED)
+        is_kept = builder.icmp_unsigned("!=", builder.and_(wide, _UNSIGNED), zeros)
+        kept = builder.trunc(vectors.call(name, _COMPRESSED, wide, is_kept, zeros), halves.type)
+        builder.store(kept, builder.inttoptr(end, kept.type.as_pointer()), align=_HALF_BYTES)
+        part = builder.zext(builder.bitcast(is_kept, ir.IntType(size)), WORD)
+        bits = builder.or_(bits, builder.shl(part, WORD(first)))
         end = builder.add(end, builder.mul(builder.ctpop(part), WORD(_HALF_BYTES)))
     builder.store(bits, builder.inttoptr(flags, WORD.as_pointer()))
     builder.store(_HALF(0), builder.inttoptr(end, _HALF.as_pointer()))

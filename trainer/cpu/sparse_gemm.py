@@ -2,7 +2,7 @@
 
 A panel of the other factor stays in the first-level cache. Each row of the sparse one adds only
 those of the panel's lines that it has a number for, in the order in which `gemm` would. So for
-finite inputs both give the same result, and which of them runs changes only the speed.
+finite inputs in fp32 both give the same result, and which of them runs changes only the speed.
 """
 
 from collections.abc import Callable

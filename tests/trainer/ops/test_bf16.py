@@ -13,7 +13,7 @@ from slotrain.trainer.graph.plan import Calls
 from slotrain.trainer.job import crew
 from slotrain.trainer.serving.inference import Inference
 from slotrain.trainer.worker import Recipe
-from tests.support.assembly import inner_loops, spills
+from tests.support.assembly import assembly_of, inner_loops, spills
 from tests.support.jobs import contents
 
 BF16, WARNING = "train.precision=bf16", "so this trains in fp32"
@@ -85,8 +85,12 @@ def test_products_that_skip_zeros_match_their_twin(flags):
         bias = random.normal(size=columns * (rows % 2))
         if flags == 1 and index % 2:
             a, b, bias = b.T, a.T, ()
-        actual, expected = multiply(a.T if flags & 1 else a, b.T if flags & 2 else b, bias, flags)
-        np.testing.assert_allclose(actual, expected, 0, 1e-5 * inner**0.5)
+        a, b = a.T if flags & 1 else a, b.T if flags & 2 else b
+        np.testing.assert_allclose(*multiply(a, b, bias, flags), 0, 1e-5 * inner**0.5)
+        # Only by skipping can the row of zeros stay finite beside a factor of infinities.
+        (a if a.all() else b)[:] = np.inf
+        with np.errstate(invalid="ignore"):
+            assert np.isfinite(multiply(a, b, bias, flags & 3)[0]).any()
 
 
 @pytest.mark.parametrize("flags", range(4))
@@ -111,10 +115,13 @@ def test_rows_of_a_zero_skipping_product_without_zeros_fit_its_memory():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="numba compiles for its own kind only")
-@pytest.mark.parametrize("processor", ["sapphirerapids", "znver4"])
-def test_the_real_instruction_keeps_its_sums_in_registers(processor):
+@pytest.mark.parametrize("processor", ["cooperlake", "sapphirerapids", "znver4"])
+def test_the_real_instructions_work_on_whole_vectors_in_registers(processor):
     features = "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512bf16"
-    loops = inner_loops("bf16_gemm", processor, features, "vdpbf16ps")
+    features += ",+avx512vbmi2" * (processor != "cooperlake")
+    assembly = assembly_of("matmul_bf16", processor, features)
+    assert "vpcompress" in assembly and "vpextrw" not in assembly
+    loops = inner_loops(assembly, "vdpbf16ps")
     assert max(loop.count("vdpbf16ps") for loop in loops) >= 24
     assert not [spill for loop in loops for spill in spills(loop)]
 

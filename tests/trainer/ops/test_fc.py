@@ -10,7 +10,7 @@ from slotrain.dataset.slots import Slot
 from slotrain.trainer.cpu.gemm import SCRATCH_FLOATS, gemm
 from slotrain.trainer.cpu.sparse_gemm import sparse_gemm
 from slotrain.trainer.nn import fc
-from tests.support.assembly import as_processor, inner_loops, spills
+from tests.support.assembly import as_processor, assembly_of, inner_loops, spills
 from tests.support.ops import check_op
 
 LABEL = Slot("label", "label")
@@ -66,7 +66,7 @@ def test_narrower_vectors(processor, vectors):
 
 @needs_avx2
 def test_narrower_tiles_fit_sixteen_registers():
-    loops = inner_loops("gemm", *AVX2, "vfmadd")
+    loops = inner_loops(assembly_of("gemm", *AVX2), "vfmadd")
     assert max(loop.count("vfmadd") for loop in loops) >= 12
     assert not [spill for loop in loops for spill in spills(loop)]
 
