@@ -130,7 +130,6 @@ def _pack_right(
             within = column % PANEL
             copy_lanes(
                 target + ((column - within) * depth + line * PANEL + within) * FLOAT_BYTES,
-                LANES,
                 source + (line * stride + column) * FLOAT_BYTES,
                 columns - column,
             )
@@ -151,7 +150,7 @@ def _left_rows(
                 at = address_of(a) + ((k + line) * stride + i + row) * FLOAT_BYTES
                 prefetch(at + 16 * stride * FLOAT_BYTES)
                 to = strip + (line * STRIP_ROWS + row) * FLOAT_BYTES
-                copy_lanes(to, LANES, at, stride - i - row)
+                copy_lanes(to, at, stride - i - row)
     return strip + i % STRIP_ROWS * FLOAT_BYTES, 1, STRIP_ROWS
 
 

@@ -92,7 +92,7 @@ def _round_panel(panel: int, depth: int) -> None:
     for word in range(0, depth * _LINE_WORDS, LANES):
         _round_to_line(panel + word * FLOAT_BYTES, panel + 2 * word * FLOAT_BYTES)
     for word in range(DEPTH * _LINE_WORDS, (DEPTH + 1) * _LINE_WORDS, LANES):
-        copy_lanes(panel + word * FLOAT_BYTES, LANES, panel, 0)
+        copy_lanes(panel + word * FLOAT_BYTES, panel, 0)
 
 
 def _append_row(vectors: Vectors, flags: Any, stream: Any, row: list[Any]) -> Any:

@@ -170,7 +170,7 @@ def _copy(
             to = target + (row * target_stride + column) * FLOAT_BYTES
             at = source + (row * stride + column) * FLOAT_BYTES
             prefetch(at + 2 * _ROWS_AHEAD * stride * FLOAT_BYTES)
-            copy_lanes(to, LANES, at, columns - column)
+            copy_lanes(to, at, columns - column)
 
 
 @inline
@@ -262,7 +262,7 @@ def skipping_product(
                                 address_of(bias) + lane * FLOAT_BYTES,
                                 (lane - j) * FLOAT_BYTES,
                             )
-                            copy_lanes(first_sums + to, LANES, source, len(bias) - lane)
+                            copy_lanes(first_sums + to, source, len(bias) - lane)
                         sums = all_sums + (j - first) * height * FLOAT_BYTES
                         start, target = (sums, PANEL) if k else (first_sums, 0), (sums, PANEL)
                         floor = np.float32(0.0 if relu and is_last else -np.inf)

@@ -123,17 +123,17 @@ def address_of(typing_context: Any, array: Any) -> Any:
 
 
 @intrinsic
-def copy_lanes(typing_context: Any, target: Any, written: Any, source: Any, read: Any) -> Any:
-    """Read up to a vector of floats, pad them with zeros, and write up to a vector of them."""
+def copy_lanes(typing_context: Any, target: Any, source: Any, count: Any) -> Any:
+    """Write a whole vector: up to `count` floats of the source, and then zeros."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vectors = Vectors(builder)
-        target, written, source, read = arguments
-        value = vectors.load(source, vectors.first_lanes(read))
-        vectors.store(value, target, vectors.first_lanes(written))
+        target, source, count = arguments
+        for (mask,) in vectors.masks(count, 1):
+            vectors.store(vectors.load(source, mask), target)
         return context.get_dummy_value()
 
-    return types.void(*[types.int64] * 4), emit
+    return types.void(*[types.int64] * 3), emit
 
 
 @intrinsic
