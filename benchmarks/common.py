@@ -30,6 +30,8 @@ class Finished(NamedTuple):
     seconds: float
     #: The resident memory of all its processes together.
     peak_bytes: int
+    #: The share of the machine's time that its host gave to other virtual machines.
+    stolen: float
 
 
 def pin_to_cores() -> None:
@@ -46,18 +48,19 @@ def watched(command: Sequence[Any], environment: Mapping[str, str] | None = None
                 sizes.append(sum(member.memory_info().rss for member in family))
 
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
-        began = time.perf_counter()
+        began, before = time.perf_counter(), psutil.cpu_times()
         process = psutil.Popen(words, stdout=out, stderr=log, env=environment)
         threading.Thread(target=sample, daemon=True).start()
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - began
+        stolen = (psutil.cpu_times().steal - before.steal) / (seconds * (os.cpu_count() or 1))
         over.set()
         out.seek(0)
         log.seek(0)
         if status:
             sys.exit(f"{' '.join(words)} failed:\n{log.read()}")
         # The kernel knows a single process's peak, however short it was.
-        return Finished(out.read(), seconds, max(*sizes, 1024 * usage.ru_maxrss))
+        return Finished(out.read(), seconds, max(*sizes, 1024 * usage.ru_maxrss), stolen)
 
 
 def train(

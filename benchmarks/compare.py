@@ -3,7 +3,8 @@
     make bench [BENCH="--only standard small --repeats 5"]
 
 Prints each contestant's median rows a second with its spread, AUC and peak memory, and then the
-ratios with their targets. Run it on an otherwise idle machine.
+ratios with their targets. Run it on an otherwise idle machine. On a virtual one, "Stolen" is the
+most that the host took of the cores' time in any of a contestant's runs.
 """
 
 import argparse
@@ -59,20 +60,22 @@ class Result(NamedTuple):
     rows_per_second: float
     auc: float | None
     peak_bytes: int
+    stolen: float
 
 
 def ours(output: Path, data: Path, *settings: str) -> Result:
     read_through(data / "train")
     paths = f"data.train={data}/train", f"data.valid={data}/valid"
     summary, finished = train(output, *paths, *settings)
-    return Result(summary["rows_per_second"], summary["valid"]["auc"], finished.peak_bytes)
+    speed = summary["rows_per_second"]
+    return Result(speed, summary["valid"]["auc"], finished.peak_bytes, finished.stolen)
 
 
 def our_load(output: Path, data: Path) -> Result:
     rows = read_through(data / "train")
     paths = f"data.train={data}/train", f"data.valid={data}/valid"
     summary, finished = train(output, *paths, "train.max_steps=0")
-    return Result(rows / summary["load_seconds"], None, finished.peak_bytes)
+    return Result(rows / summary["load_seconds"], None, finished.peak_bytes, finished.stolen)
 
 
 def peer(data: Path, *command: Any) -> Result:
@@ -80,7 +83,7 @@ def peer(data: Path, *command: Any) -> Result:
     finished = watched(command)
     result = json.loads(finished.printed.splitlines()[-1])
     speed = max(result["samples_per_s"], result.get("first_epoch_samples_per_s", 0))
-    return Result(speed, result.get("auc"), finished.peak_bytes)
+    return Result(speed, result.get("auc"), finished.peak_bytes, finished.stolen)
 
 
 def contestants(arguments: argparse.Namespace, output: Path) -> dict[str, Callable[[], Result]]:
@@ -134,6 +137,7 @@ def contestant_row(name: str, runs: list[Result]) -> list[str]:
         f"{min(rates):,.0f} to {max(rates):,.0f}",
         f"{auc(runs):.4f}" if auc(runs) else "",
         f"{max(run.peak_bytes for run in runs) / 1e9:.1f}",
+        f"{max(run.stolen for run in runs):.0%}",
     ]
 
 
@@ -192,7 +196,7 @@ def main() -> None:
     ratios = [ratio_row(comparison, results) for comparison in chosen]
     if "matmul" in arguments.only:
         ratios.append(matmul_row(arguments.repeats))
-    header = "Contestant", "Rows a second", "Slowest to fastest", "AUC", "Peak GB"
+    header = "Contestant", "Rows a second", "Slowest to fastest", "AUC", "Peak GB", "Stolen"
     print(table(header, (contestant_row(*item) for item in results.items())), end="\n\n")
     print(table(("Work", "Against", "Ratio", "Over the rounds", "Target", "Result"), ratios))
 
