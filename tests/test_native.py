@@ -40,3 +40,16 @@ def test_a_bare_import_is_refused(package):
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 1
     assert f"slotrain.{package}" in done.stderr
+
+
+def test_a_kernels_first_call_imports_no_part_of_numpy(tmp_path):
+    # Two threads that both reach one of NumPy's lazy submodules first can recurse without end.
+    (tmp_path / "first_call.py").write_text(
+        "import numpy as np\n"
+        "from slotrain._native import jit\n"
+        "before = set(vars(np))\n"
+        "assert jit(lambda values: values[0])(np.frombuffer(b'a', np.uint8)) == 97\n"
+        "print(*set(vars(np)) - before, end='')\n"
+    )
+    for cache in ("cold", "warm"):
+        assert not subprocess.check_output([sys.executable, tmp_path / "first_call.py"]), cache

@@ -9,6 +9,10 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
+
+# numba would import this in a kernel's first call, and two threads that do so at once can hit a
+# RecursionError (CPython's gh-149728).
+import numpy.ma
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
