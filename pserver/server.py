@@ -3,6 +3,7 @@
 import contextlib
 import hmac
 import ipaddress
+import traceback
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
@@ -21,6 +22,7 @@ from slotrain.pserver.service import Service
 #: Every worker may be waiting at the barrier, and an abort must still get through. Threads start
 #: only when they are needed.
 _THREADS_MAX = 2 * WORKERS_MAX
+_FRAMES_TOLD = 5
 
 
 class Server:
@@ -101,6 +103,10 @@ def _as_status(context: grpc.ServicerContext) -> Iterator[None]:
         yield
     except StoreError as error:
         context.abort(grpc.StatusCode[error.status], wire.clipped(str(error)))
+    except Exception as error:
+        # gRPC would send the bare text, and log the traceback where nobody reads it.
+        frames = "".join(traceback.format_tb(error.__traceback__, limit=-_FRAMES_TOLD))
+        context.abort(grpc.StatusCode.INTERNAL, wire.clipped(f"{error!r} in\n{frames.rstrip()}"))
 
 
 def _refuse(requests: Iterator[bytes], context: grpc.ServicerContext) -> Any:

@@ -1,5 +1,6 @@
 """The server as a client in any language meets it, and the client when servers fail."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -16,6 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from slotrain.errors import InputError, SlotrainError
 from slotrain.proto import pserver_pb2 as messages
 from slotrain.pserver import RemoteParameters, Tls, faults, link, wire
+from slotrain.pserver.service import Service
 
 SGD = {"optimizer": {"name": "sgd", "lr": 1}, "init_range": 0}
 NO_PROXY = [("grpc.enable_http_proxy", 0)]
@@ -214,3 +216,18 @@ def test_tls(kit, start_server, tmp_path):
             RemoteParameters(config, addresses, "t", wrong)
     with pytest.raises(InputError, match=r"cannot read .*absent"):
         start_server(tls=Tls(certificate=tls.certificate, key=str(tmp_path / "absent")))
+
+
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_an_unforeseen_fault_comes_with_its_place(start_server, monkeypatch, in_pieces):
+    def broken_lookup(*_):
+        raise KeyError("lane")
+
+    monkeypatch.setattr(Service, "call", broken_lookup)
+    address = start_server().address
+    told = rf"(?s){address}: .*KeyError\('lane'\).*test_server\.py.* in broken_lookup"
+    with (
+        contextlib.closing(link.Link(address, None, None, 60)) as connection,
+        pytest.raises(faults.StoreError, match=told),
+    ):
+        connection.call("Count", messages.Done(), large_reply=in_pieces)
