@@ -20,11 +20,11 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 
-from slotrain._native import intrinsic
+from slotrain._native import address_of, intrinsic
 from slotrain.trainer.cpu.bf16 import has_bf16
 from slotrain.trainer.cpu.gemm import SCRATCH_FLOATS
 from slotrain.trainer.cpu.program import Program, aligned_zeros
-from slotrain.trainer.cpu.vectors import LANES, REGISTERS, Vectors, address_of
+from slotrain.trainer.cpu.vectors import LANES, REGISTERS, Vectors
 from slotrain.trainer.graph.kernel import Kernel
 from slotrain.trainer.graph.ops.fc import A_TRANSPOSED, B_TRANSPOSED, RELU, matmul, matmul_bf16
 from slotrain.trainer.graph.plan import Buffer, Calls

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from slotrain._native import emit_prefetch, intrinsic
+from slotrain._native import emit_call, emit_prefetch, intrinsic
 
 _I32 = ir.IntType(32)
 _FLUSH_DENORMALS = 0x9FC0
@@ -38,15 +38,6 @@ float32s = _view_as(types.CPointer(types.float32))
 
 
 @intrinsic
-def address_of(typing_context: Any, array: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(array)(context, builder, arguments[0]).data
-        return builder.ptrtoint(data, cgutils.intp_t)
-
-    return types.int64(array), emit
-
-
-@intrinsic
 def zero_bytes(typing_context: Any, target: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         cgutils.memset(builder, builder.inttoptr(arguments[0], cgutils.voidptr_t), arguments[1], 0)
@@ -66,9 +57,7 @@ def fetch_add(typing_context: Any, address: Any, amount: Any) -> Any:
 
 def _mutex_call(name: str) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(_I32, [cgutils.intp_t])
-        status = builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
-        return builder.icmp_signed("==", status, _I32(0))
+        return builder.icmp_signed("==", emit_call(builder, name, _I32, *arguments), _I32(0))
 
     def call(typing_context: Any, address: Any) -> Any:
         return types.boolean(types.int64), emit
@@ -86,15 +75,10 @@ def _swap_mode(builder: Any, mode: Any) -> Any:
     if platform.machine() != "x86_64":
         return mode
     cell = cgutils.alloca_once(builder, _I32)
-    kind = ir.FunctionType(ir.VoidType(), [cell.type])
-    read, write = (
-        cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{name}")
-        for name in ("stmxcsr", "ldmxcsr")
-    )
-    builder.call(read, [cell])
+    emit_call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), cell)
     previous = builder.load(cell)
     builder.store(mode, cell)
-    builder.call(write, [cell])
+    emit_call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), cell)
     return previous
 
 
@@ -127,9 +111,7 @@ def nanoseconds(typing_context: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         word = ir.IntType(64)
         cells = cgutils.alloca_once(builder, word, size=2)
-        kind = ir.FunctionType(_I32, [_I32, cells.type])
-        read = cgutils.get_or_insert_function(builder.module, kind, "clock_gettime")
-        builder.call(read, [_I32(time.CLOCK_MONOTONIC), cells])
+        emit_call(builder, "clock_gettime", _I32, _I32(time.CLOCK_MONOTONIC), cells)
         whole, part = (builder.load(builder.gep(cells, [word(i)])) for i in range(2))
         return builder.add(builder.mul(whole, word(10**9)), part)
 

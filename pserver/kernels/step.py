@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from slotrain._native import F32, I64, U64, copy_bytes, inline, jit, mix64, prefetch
+from slotrain._native import F32, I64, U64, address_of, copy_bytes, inline, jit, mix64, prefetch
 from slotrain.pserver.kernels.index import (
     HASH_TAG,
     LOW_32,
@@ -37,7 +37,6 @@ from slotrain.pserver.kernels.layout import (
     table_at,
 )
 from slotrain.pserver.kernels.memory import (
-    address_of,
     float32s,
     flush_denormals,
     int64s,

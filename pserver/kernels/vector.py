@@ -10,9 +10,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
 
-from slotrain._native import intrinsic
+from slotrain._native import emit_call, intrinsic
 
 #: The floats in a vector.
 SPAN = 8
@@ -37,11 +36,6 @@ class _Model(extending.models.PrimitiveModel):  # type: ignore[misc]
 _VECTOR = _Vector()
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
-
-
 def _spread(builder: Any, value: Any) -> Any:
     if isinstance(value.type, ir.VectorType):
         return value
@@ -64,7 +58,7 @@ def load(typing_context: Any, address: Any, start: Any, width: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         window = _window(builder, *arguments)
-        return _call(builder, "llvm.masked.load.v8f32.p0", _FLOATS, *window, _ZEROS)
+        return emit_call(builder, "llvm.masked.load.v8f32.p0", _FLOATS, *window, _ZEROS)
 
     return _VECTOR(types.int64, types.int64, types.int64), emit
 
@@ -76,7 +70,7 @@ def put(typing_context: Any, address: Any, start: Any, width: Any, value: Any) -
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         window = _window(builder, *arguments[:3])
         floats = _spread(builder, arguments[3])
-        _call(builder, "llvm.masked.store.v8f32.p0", ir.VoidType(), floats, *window)
+        emit_call(builder, "llvm.masked.store.v8f32.p0", ir.VoidType(), floats, *window)
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, types.int64, value), emit
@@ -91,7 +85,7 @@ def _emitter(build: Callable[..., Any]) -> Callable[..., Any]:
 
 @intrinsic
 def root(typing_context: Any, value: Any) -> Any:
-    return _VECTOR(_VECTOR), _emitter(lambda b, x: _call(b, "llvm.sqrt.v8f32", _FLOATS, x))
+    return _VECTOR(_VECTOR), _emitter(lambda b, x: emit_call(b, "llvm.sqrt.v8f32", _FLOATS, x))
 
 
 @intrinsic

@@ -80,12 +80,25 @@ def mix64(x: np.uint64) -> np.uint64:
     return x ^ (x >> np.uint64(31))
 
 
+def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Call a function of LLVM or of the C library, which returns the type `result`."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
 def emit_prefetch(builder: Any, address: Any, to_write: bool = False) -> None:
-    i32 = ir.IntType(32)
-    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     pointer = builder.inttoptr(address, cgutils.voidptr_t)
-    builder.call(function, [pointer, i32(int(to_write)), i32(3), i32(1)])
+    hints = map(ir.IntType(32), (int(to_write), 3, 1))
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *hints)
+
+
+@intrinsic
+def address_of(typing_context: Any, array: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        return builder.ptrtoint(data, cgutils.intp_t)
+
+    return types.int64(array), emit
 
 
 @intrinsic

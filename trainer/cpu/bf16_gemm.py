@@ -7,7 +7,7 @@ from typing import Any
 
 from numba import types
 
-from slotrain._native import inline, intrinsic, prefetch
+from slotrain._native import address_of, inline, intrinsic, prefetch
 from slotrain.trainer.cpu.bf16 import dot_add, paired_across, paired_along
 from slotrain.trainer.cpu.gemm import PANEL, STRIP_ROWS, TILE_ROWS, tiled_product
 from slotrain.trainer.cpu.vectors import (
@@ -15,7 +15,6 @@ from slotrain.trainer.cpu.vectors import (
     LANES,
     WORD,
     Vectors,
-    address_of,
 )
 from slotrain.trainer.graph.kernel import Matrix
 

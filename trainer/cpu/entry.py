@@ -6,22 +6,20 @@ int, the bits of a float, or the address of a buffer's descriptor: (data, rows, 
 
 import functools
 import inspect
-import platform
 import typing
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.core.ccallback import CFunc
 from numba.np import arrayobj
 
 from slotrain._native import I64, intrinsic, jit, source_stamp
+from slotrain.pserver.kernels.memory import flush_denormals, restore_mode
 from slotrain.trainer.graph.kernel import KERNELS, Kernel
 
 _WORD = ir.IntType(64)
-_FLUSH_DENORMALS = 0x8040
 
 
 def parameter_types(kernel: Kernel) -> list[Any]:
@@ -111,33 +109,10 @@ def _call_entry(typing_context: Any, entry: Any, record: Any) -> Any:
     return types.void(types.int64, types.int64), emit
 
 
-@intrinsic
-def _swap_float_mode(typing_context: Any, keep: Any, add: Any) -> Any:
-    """Set x86's control word to `old & keep | add`, and return the old one."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        if platform.machine() not in ("x86_64", "AMD64"):
-            return _WORD(0)
-        cell = cgutils.alloca_once(builder, ir.IntType(32))
-        kind = ir.FunctionType(ir.VoidType(), [cell.type])
-        store, load = (
-            cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{name}")
-            for name in ("stmxcsr", "ldmxcsr")
-        )
-        builder.call(store, [cell])
-        old = builder.zext(builder.load(cell), _WORD)
-        new = builder.or_(builder.and_(old, arguments[0]), arguments[1])
-        builder.store(builder.trunc(new, ir.IntType(32)), cell)
-        builder.call(load, [cell])
-        return old
-
-    return types.int64(types.int64, types.int64), emit
-
-
 @jit
 def run_entries(calls: I64) -> None:
     """Run rows of (entry, record). Denormals, a hundred times slower, read as zero meanwhile."""
-    mode = _swap_float_mode(-1, _FLUSH_DENORMALS)
+    mode = flush_denormals()
     for index in range(len(calls)):
         _call_entry(calls[index, 0], calls[index, 1])
-    _swap_float_mode(0, mode)
+    restore_mode(mode)

@@ -12,7 +12,7 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 
-from slotrain._native import inline, intrinsic, prefetch
+from slotrain._native import address_of, inline, intrinsic, prefetch
 from slotrain.trainer.cpu.vectors import (
     FLOAT_BYTES,
     LANES,
@@ -20,7 +20,6 @@ from slotrain.trainer.cpu.vectors import (
     VECTOR,
     WORD,
     Vectors,
-    address_of,
     copy_lanes,
     transpose_square,
 )

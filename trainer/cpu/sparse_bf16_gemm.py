@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from slotrain._native import inline, intrinsic, prefetch
+from slotrain._native import address_of, inline, intrinsic, prefetch
 from slotrain.trainer.cpu.bf16 import as_words, dot_add, paired_across, paired_along
 from slotrain.trainer.cpu.sparse_gemm import DEPTH, PANEL, skipping_product
 from slotrain.trainer.cpu.vectors import (
@@ -22,7 +22,6 @@ from slotrain.trainer.cpu.vectors import (
     LANES,
     WORD,
     Vectors,
-    address_of,
     copy_lanes,
 )
 from slotrain.trainer.graph.kernel import Matrix

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from slotrain._native import inline, intrinsic, prefetch
+from slotrain._native import address_of, inline, intrinsic, prefetch
 from slotrain.trainer.cpu.gemm import SCRATCH_FLOATS
 from slotrain.trainer.cpu.vectors import (
     FLOAT_BYTES,
@@ -21,7 +21,6 @@ from slotrain.trainer.cpu.vectors import (
     WORD,
     ZEROS,
     Vectors,
-    address_of,
     copy_lanes,
     transpose_square,
 )

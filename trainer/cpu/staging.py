@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from slotrain._native import F32, I32, I64, U64, inline, jit
+from slotrain._native import F32, I32, I64, U64, address_of, inline, jit
 from slotrain.dataset.batch import Batch
 from slotrain.dataset.formats.scanning import borrowed
 from slotrain.dataset.slots import Layout
-from slotrain.pserver.kernels.memory import address_of, float32s, int64s, uint32s
+from slotrain.pserver.kernels.memory import float32s, int64s, uint32s
 from slotrain.pserver.store import Keys
 from slotrain.trainer.cpu.program import aligned_zeros
 from slotrain.trainer.graph.graph import Graph

@@ -8,9 +8,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen, config
+from numba.core import codegen, config
 
-from slotrain._native import emit_prefetch, intrinsic
+from slotrain._native import emit_call, emit_prefetch, intrinsic
 
 FEATURES = (
     codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -108,18 +108,7 @@ class Vectors:
         emit_prefetch(self.builder, address)
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
-        kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
-        return self.builder.call(function, arguments)
-
-
-@intrinsic
-def address_of(typing_context: Any, array: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(array)(context, builder, arguments[0]).data
-        return builder.ptrtoint(data, WORD)
-
-    return types.int64(array), emit
+        return emit_call(self.builder, name, result, *arguments)
 
 
 @intrinsic

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from slotrain._native import address_of
 from slotrain.trainer.cpu.floats import copy_floats
-from slotrain.trainer.cpu.vectors import FLOAT_BYTES, address_of
+from slotrain.trainer.cpu.vectors import FLOAT_BYTES
 from slotrain.trainer.graph.graph import Backward, Op
 from slotrain.trainer.graph.kernel import Matrix, kernel
 from slotrain.trainer.graph.plan import Buffer, Plan, Value

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from slotrain._native import address_of
 from slotrain.trainer.cpu.floats import add_floats
-from slotrain.trainer.cpu.vectors import FLOAT_BYTES, address_of
+from slotrain.trainer.cpu.vectors import FLOAT_BYTES
 from slotrain.trainer.graph.graph import Backward, Op
 from slotrain.trainer.graph.kernel import Matrix, kernel
 from slotrain.trainer.graph.plan import Buffer, Plan, Value, fill

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotrain._native import inline, prefetch
+from slotrain._native import address_of, inline, prefetch
 from slotrain.dataset.batch import VALUES_MAX
 from slotrain.dataset.slots import Slot
 from slotrain.pserver.kernels.memory import uint32s
 from slotrain.trainer.cpu.floats import add_floats, clear_floats, copy_floats
-from slotrain.trainer.cpu.vectors import FLOAT_BYTES, address_of
+from slotrain.trainer.cpu.vectors import FLOAT_BYTES
 from slotrain.trainer.graph.graph import Backward, Op, Table
 from slotrain.trainer.graph.kernel import Floats, Ints, Longs, Matrix, kernel
 from slotrain.trainer.graph.plan import Plan, Value
