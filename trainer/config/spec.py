@@ -191,7 +191,10 @@ class Evaluation(Settings):
         default=None, description="Evaluate this often, and after an epoch."
     )
     group_by: Text | None = Field(
-        default=None, description="The sparse or id slot that GAUC groups by."
+        default=None, description="The sparse or id slot that GAUC, NDCG and recall group by."
+    )
+    at_k: Annotated[list[Count], Field(max_length=8)] = Field(
+        default=[10], description="With `group_by`: the ranks at which NDCG and recall are cut."
     )
     tensorboard: bool = Field(default=False, description="Also write the curves for TensorBoard.")
 
@@ -217,6 +220,13 @@ class Gate(Settings):
     )
 
 
+class Shrinking(Settings):
+    min_shows: float = Field(default=0, ge=0, description="Leave out keys shown less often.")
+    dtype: Literal["fp32", "fp16", "int8"] = Field(
+        default="fp32", description="How the rows are stored."
+    )
+
+
 class Follow(Settings):
     """`data.train` is then a folder, and each folder in it with a `_SUCCESS` is a partition."""
 
@@ -228,6 +238,9 @@ class Follow(Settings):
         default=24, ge=1, le=DELTAS_MAX, description="One update in this many is a full model."
     )
     gate: Gate | None = Gate()
+    shrink: Shrinking | None = Field(
+        default=None, description="Publish models for serving only, as `slotrain shrink` writes."
+    )
 
     @property
     def idle_seconds(self) -> float:
