@@ -2,7 +2,7 @@
 
 from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.kernels import bulk, loans
-from slotrain.pserver.snapshots.saved_tables import lookup_kernel
+from slotrain.pserver.snapshots.saved_tables import saved_kernels
 from slotrain.pserver.table.channel import stage_kernel
 from slotrain.pserver.table.partition import exchange_kernel
 from slotrain.pserver.table.tables import bulk_kernel
@@ -27,4 +27,4 @@ def warm_up(config: StoreConfig, remote: bool = False) -> None:
 def warm_up_saved() -> None:
     """The same for saved tables: to resume from them, and to score with them."""
     bulk_kernel(bulk.insert)
-    lookup_kernel()
+    saved_kernels()

@@ -6,9 +6,14 @@ A shard is two safetensors files. For the table at place T in the manifest they 
     state     T.last_step, T.counts (shows, clicks), T.optimizer,
               T.waiting_keys, T.waiting_last_step, T.waiting_counts (shows),
               T.removed, T.waiting_removed (keys that the parent has and this snapshot lacks)
+
+A shrunk shard is only the first file. Its T.weights are in the table's dtype, and a delta's
+T.removed is there too. Where T.keys would repeat another table's, the file's metadata names those
+instead. The first shard of a full snapshot adds new_shares, which stands in for the counts.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import math
@@ -23,7 +28,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from slotrain._native import F32, U64
+from slotrain._native import F32, U8, U64
 from slotrain._storage import Folder
 from slotrain.errors import InputError, SlotrainError
 from slotrain.pserver.snapshots.manifest import (
@@ -58,21 +63,27 @@ DELTAS_MAX = 200
 THREADS = 4
 _MANY_TABLES = 100
 _OWN_FILE = re.compile(r"((weights|state)-\d{5,}-\w{12}\.safetensors|probe-\w{12})(\.partial)?")
-_TYPES = {"U64": np.uint64, "U32": np.uint32, "F32": np.float32}
+_TYPES = {"U64": np.uint64, "U32": np.uint32, "F32": np.float32, "F16": np.float16, "U8": np.uint8}
+_ROW_TYPES = {"fp32": "F32", "fp16": "F16", "int8": "U8"}
 
 
 def cell_count(table: SavedTable, waiting: bool) -> int:
     return WAITING_CELLS if waiting else WEIGHTS + table.width + table.state_floats
 
 
-class _Tensors:
+class Tensors:
     """A checked file, whose tensors are views. The library would copy each one."""
 
-    def __init__(self, folder: Folder, kind: str, number: int, shard: Shard) -> None:
-        saved: SavedFile = getattr(shard, kind)
+    def __init__(
+        self, folder: Folder, kind: str, number: int, shard: Shard, mapped: bool = True
+    ) -> None:
+        saved: SavedFile | None = getattr(shard, kind)
+        if saved is None:
+            raise InputError(f"{folder} has no {kind} files")
         self._place = f"{folder}/{saved.name(kind, number)}"
         self._hashes: dict[str, U64] = {}
-        self._content = content = folder.read(saved.name(kind, number))
+        content = folder.read(saved.name(kind, number))
+        self.content = content = content if mapped or not folder.is_local else np.array(content)
         if len(content) != saved.size_bytes:
             raise InputError(
                 f"{self._place} is damaged or cut off: it has {len(content):,} bytes,"
@@ -95,15 +106,26 @@ class _Tensors:
     def get(self, name: str, dtype: str, *shape: int) -> NDArray[Any]:
         """A tensor of this type and shape. With no shape, a list of any length."""
         try:
-            entry = self._header[name]
+            entry = self._header[self._header.get("__metadata__", {}).get(name, name)]
             shape = shape or (entry["shape"][0],)
             if (entry["dtype"], tuple(entry["shape"])) == (dtype, shape):
                 offset = self._start + entry["data_offsets"][0]
-                flat = np.frombuffer(self._content, _TYPES[dtype], math.prod(shape), offset)
+                flat = np.frombuffer(self.content, _TYPES[dtype], math.prod(shape), offset)
                 return flat.reshape(shape)
-        except (LookupError, TypeError, ValueError, OverflowError):
+        except (LookupError, AttributeError, TypeError, ValueError, OverflowError):
             pass
         raise InputError(f"{self._place} is damaged: tensor {name} does not fit the manifest")
+
+    def rows(self, number: int, table: SavedTable) -> tuple[U64, U8]:
+        """A table's keys, and the bytes of their weights. A delta holds only changes."""
+        keys, dtype = self.get(f"{number}.keys", "U64"), _ROW_TYPES[table.row_dtype]
+        columns = table.row_bytes if dtype == "U8" else table.width
+        return keys, self.get(f"{number}.weights", dtype, len(keys), columns).view(np.uint8)
+
+    def shows(self, number: int, waiting: bool) -> F32:
+        prefix = f"{number}.waiting_" if waiting else f"{number}."
+        count = len(self.get(f"{prefix}last_step", "U32"))
+        return self.get(f"{prefix}counts", "F32", count, 1 if waiting else 2)[:, 0]
 
 
 class Snapshot:
@@ -139,22 +161,40 @@ class Snapshot:
 
     def verify(self) -> None:
         for snapshot in self.chain():
-            for number in range(len(snapshot.manifest.shards)):
-                snapshot._open(number)
+            for number, shard in enumerate(snapshot.manifest.shards):
+                for kind in (kind for kind, file in shard if file):
+                    Tensors(snapshot.folder, kind, number, shard)
 
     def has_files(self) -> bool:
         return set(self.manifest.file_names()) <= set(self.folder.names())
 
+    def has_state(self) -> bool:
+        """A server may have been given only the weights."""
+        return any(name.startswith("state-") for name in self.folder.names())
+
     def records(self, table: int, waiting: bool, hash_range: HashRange) -> Records:
+        own = functools.partial(Snapshot._own_records, waiting=waiting)
+        return self._newest(self.manifest.tables[table], hash_range, own)
+
+    def rows(self, table: SavedTable, hash_range: HashRange) -> Records:
+        """The bytes of the weights alone, of the table with this name and form, if there is one."""
+        if table.form in self._numbers:
+            return self._newest(table, hash_range, Snapshot._own_rows)
+        return Records(np.empty(0, np.uint64), np.empty((0, table.row_bytes), np.uint8))
+
+    def _newest(
+        self,
+        table: SavedTable,
+        hash_range: HashRange,
+        read: Callable[["Snapshot", int, HashRange], tuple[Records, U64]],
+    ) -> Records:
         if hash_range.bits < self.bits:
-            return joined(
-                [self.records(table, waiting, own) for own in hash_range.parts(self.bits)]
-            )
-        form, parts = self.manifest.tables[table].form, []
+            return joined([self._newest(table, own, read) for own in hash_range.parts(self.bits)])
+        form, parts = table.form, []
         hashes: list[U64] = []
         snapshot: Snapshot | None = self
         while snapshot and form in snapshot._numbers:
-            own, removed = snapshot._own_records(snapshot._numbers[form], waiting, hash_range)
+            own, removed = read(snapshot, snapshot._numbers[form], hash_range)
             parts.append(own)
             hashes += own.hashes, removed
             snapshot = snapshot.parent
@@ -165,9 +205,16 @@ class Snapshot:
         newest = np.unique(np.concatenate(hashes), return_index=True)[1]
         return joined(parts).where((has_record.cumsum() - 1)[newest[has_record[newest]]])
 
-    def _own_records(self, table: int, waiting: bool, hash_range: HashRange) -> tuple[Records, U64]:
+    def _own_rows(self, table: int, hash_range: HashRange) -> tuple[Records, U64]:
+        weights = self._open("weights", hash_range)
+        hashes = weights.hashes(f"{table}.keys")
+        own = Records(hashes, weights.rows(table, self.manifest.tables[table])[1])
+        inside = between(hashes, hash_range.first, hash_range.last)
+        return own.where(inside), self._removed(f"{table}.", hash_range)
+
+    def _own_records(self, table: int, hash_range: HashRange, waiting: bool) -> tuple[Records, U64]:
         saved = self.manifest.tables[table]
-        _, weights, state = self._open(hash_range.number >> (hash_range.bits - self.manifest.bits))
+        weights, state = self._open("weights", hash_range), self._open("state", hash_range)
         prefix = f"{table}.waiting_" if waiting else f"{table}."
         hashes = (state if waiting else weights).hashes(f"{prefix}keys")
         columns = [
@@ -175,12 +222,18 @@ class Snapshot:
             state.get(f"{prefix}counts", "F32", len(hashes), 1 if waiting else 2),
         ]
         if not waiting:
-            columns.append(_weights_in(weights, table, saved)[1])
+            columns.append(weights.rows(table, saved)[1])
             columns.append(state.get(f"{prefix}optimizer", "F32", len(hashes), saved.state_floats))
         inside = between(hashes, hash_range.first, hash_range.last)
         own = Records(hashes[inside], np.hstack([c[inside].view(np.uint32) for c in columns]))
-        removed = state.hashes(f"{prefix}removed") if self.parent else hashes[:0]
-        return own, removed[between(removed, hash_range.first, hash_range.last)]
+        return own, self._removed(prefix, hash_range)
+
+    def _removed(self, prefix: str, hash_range: HashRange) -> U64:
+        if not self.parent:
+            return np.empty(0, np.uint64)
+        file = self._open("weights" if self.manifest.shrunk else "state", hash_range)
+        removed = file.hashes(f"{prefix}removed")
+        return removed[between(removed, hash_range.first, hash_range.last)]
 
     def records_like(self, table: SavedTable, waiting: bool, hash_range: HashRange) -> Records:
         """Those of the table with this name and form, or none if there is no such table."""
@@ -188,41 +241,20 @@ class Snapshot:
             return self.records(self._numbers[table.form], waiting, hash_range)
         return Records.blank(0, cell_count(table, waiting))
 
-    def _open(self, number: int) -> tuple[int, _Tensors, _Tensors]:
-        latest = getattr(self._thread, "latest", None)
+    def _open(self, kind: str, hash_range: HashRange) -> Tensors:
+        number = hash_range.number >> (hash_range.bits - self.manifest.bits)
+        latest: tuple[int, Tensors] | None = getattr(self._thread, kind, None)
         if latest is None or latest[0] != number:
-            shard = self.manifest.shards[number]
-            weights, state = (_Tensors(self.folder, k, number, shard) for k in ("weights", "state"))
-            self._thread.latest = latest = number, weights, state
-        return latest
+            latest = number, Tensors(self.folder, kind, number, self.manifest.shards[number])
+            setattr(self._thread, kind, latest)
+        return latest[1]
 
 
-def own_weights(folder: Folder, manifest: Manifest, shard: int) -> list[tuple[U64, F32]]:
-    """Each table's keys and weights in a shard's file, not copied. A delta holds only changes."""
-    file = _Tensors(folder, "weights", shard, manifest.shards[shard])
-    return [_weights_in(file, number, table) for number, table in enumerate(manifest.tables)]
-
-
-def own_shows(folder: Folder, manifest: Manifest, shard: int) -> list[tuple[F32, F32]]:
-    """Each table's shows in a shard's file: those of its rows, and those of its waiting keys."""
-    file = _Tensors(folder, "state", shard, manifest.shards[shard])
-
-    def shows(prefix: str, columns: int) -> F32:
-        count = len(file.get(f"{prefix}last_step", "U32"))
-        return file.get(f"{prefix}counts", "F32", count, columns)[:, 0]
-
-    return [(shows(f"{n}.", 2), shows(f"{n}.waiting_", 1)) for n in range(len(manifest.tables))]
-
-
-def removed_keys(folder: Folder, manifest: Manifest, shard: int) -> list[U64]:
-    """For each table, the keys in a shard whose rows a delta takes away."""
-    file = _Tensors(folder, "state", shard, manifest.shards[shard])
-    return [file.get(f"{number}.removed", "U64") for number in range(len(manifest.tables))]
-
-
-def _weights_in(file: _Tensors, number: int, table: SavedTable) -> tuple[U64, F32]:
-    keys = file.get(f"{number}.keys", "U64")
-    return keys, file.get(f"{number}.weights", "F32", len(keys), table.width)
+def changes(before: Records, now: Records) -> tuple[Records, U64]:
+    """The records that are new or differ, and the hashes that are gone."""
+    _, old, new = np.intersect1d(before.hashes, now.hashes, True, return_indices=True)
+    same = new[(before.where(old).cells == now.where(new).cells).all(axis=1)]
+    return now.where(np.delete(np.arange(len(now.hashes)), same)), np.delete(before.hashes, old)
 
 
 def over_shards(work: Callable[[HashRange], Result], bits: int) -> list[Result]:
@@ -248,13 +280,21 @@ def write_shard(
             ).items():
                 kind = "weights" if name in ("keys", "weights") else "state"
                 tensors[kind][f"{number}.{name}"] = np.ascontiguousarray(tensor)
-    files = {}
-    for kind in list(tensors):
-        content = safetensors.numpy.save(tensors.pop(kind))
-        digest = hashlib.sha256(content).hexdigest()
-        files[kind] = file = SavedFile(size_bytes=len(content), sha256=digest)
-        folder.write(file.name(kind, hash_range.number), content)
-    return Shard(**files)
+    number = hash_range.number
+    return Shard(**{k: write_file(folder, k, number, tensors.pop(k)) for k in list(tensors)})
+
+
+def write_file(
+    folder: Folder,
+    kind: str,
+    shard: int,
+    tensors: dict[str, NDArray[Any]],
+    metadata: dict[str, str] | None = None,
+) -> SavedFile:
+    content = safetensors.numpy.save(tensors, metadata)
+    file = SavedFile(size_bytes=len(content), sha256=hashlib.sha256(content).hexdigest())
+    folder.write(file.name(kind, shard), content)
+    return file
 
 
 def probe_name() -> str:

@@ -5,12 +5,13 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import Field
 
-from slotrain._storage import Folder
+from slotrain._storage import Folder, UnreadableError
 from slotrain._versions import FileVersion, checksum
 from slotrain.errors import InputError, first_fault
+from slotrain.pserver.snapshots.dtypes import Dtype, row_bytes
 
 MANIFEST = "manifest.json"
-FORMAT = FileVersion("slotrain-tables", 2, "the manifest of a snapshot of tables")
+FORMAT = FileVersion("slotrain-tables", 3, "the manifest of a snapshot of tables")
 
 Count = Annotated[int, Field(ge=0, lt=2**62)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -18,6 +19,13 @@ Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 class _Entry(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
+
+
+class Shrunk(_Entry):
+    """What was asked of a snapshot for serving only."""
+
+    min_shows: float = Field(ge=0, allow_inf_nan=False)
+    dtype: Dtype
 
 
 class SavedTable(_Entry):
@@ -30,11 +38,21 @@ class SavedTable(_Entry):
     waiting: Count
     admitted: Count
     evicted: Count
+    #: Only a shrunk table has one.
+    dtype: Dtype | None = None
 
     @property
-    def form(self) -> tuple[str, int, int]:
+    def row_dtype(self) -> Dtype:
+        return self.dtype or "fp32"
+
+    @property
+    def row_bytes(self) -> int:
+        return row_bytes(self.row_dtype, self.width)
+
+    @property
+    def form(self) -> tuple[str, int, int, Dtype | None]:
         """A delta's table builds on its parent's table of the same form, if there is one."""
-        return self.name, self.width, self.state_floats
+        return self.name, self.width, self.state_floats, self.dtype
 
 
 class SavedFile(_Entry):
@@ -48,7 +66,8 @@ class SavedFile(_Entry):
 
 class Shard(_Entry):
     weights: SavedFile
-    state: SavedFile
+    #: A shrunk snapshot has none.
+    state: SavedFile | None = None
 
 
 class Parent(_Entry):
@@ -60,6 +79,7 @@ class Parent(_Entry):
 class Manifest(_Entry):
     steps: int = Field(ge=0, lt=2**32)
     parent: Parent | None = None
+    shrunk: Shrunk | None = None
     tables: list[SavedTable]
     #: Shard n of 2^b has the keys whose hashes start with the b bits of n.
     shards: list[Shard]
@@ -85,14 +105,23 @@ class Manifest(_Entry):
 
     @property
     def size_bytes(self) -> int:
-        return sum(file.size_bytes for shard in self.shards for _, file in shard)
+        return sum(file.size_bytes for shard in self.shards for _, file in shard if file)
 
     def file_names(self) -> list[str]:
-        return [file.name(kind, n) for n, shard in enumerate(self.shards) for kind, file in shard]
+        shards = enumerate(self.shards)
+        return [file.name(kind, n) for n, shard in shards for kind, file in shard if file]
+
+    def refuse_shrunk(self, place: Folder) -> None:
+        """It is whole, so no caller may take it for damaged."""
+        if self.shrunk:
+            raise UnreadableError(
+                f"{place} is shrunk for serving, and lacks the state that training needs;"
+                " use the model or checkpoint that it was made from"
+            )
 
     def write(self, folder: Folder, parent: "Manifest | None" = None) -> None:
-        """Only a delta with fewer shards than its parent needs version 2."""
-        version = 2 if parent and parent.bits > self.bits else 1
+        """It takes the lowest version that will do, so that older releases read all they can."""
+        version = 3 if self.shrunk else 2 if parent and parent.bits > self.bits else 1
         FORMAT._replace(version=version).write(folder, MANIFEST, self._body, indent=1)
 
     @classmethod

@@ -4,87 +4,91 @@ import contextlib
 import copy
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
+from numpy.typing import NDArray
 
-from slotrain._native import F32, U64
+from slotrain._native import F32, I64, U8, U64
 from slotrain._storage import Folder
 from slotrain.errors import InputError
 from slotrain.pserver.faults import BadRequestError
-from slotrain.pserver.kernels.lookup import look_up
-from slotrain.pserver.snapshots.files import (
-    Snapshot,
-    over_shards,
-    own_shows,
-    own_weights,
-    removed_keys,
-)
+from slotrain.pserver.kernels.lookup import DTYPES, gather_rows, look_up, merge_delta
+from slotrain.pserver.snapshots.files import Snapshot, Tensors, over_shards
 from slotrain.pserver.snapshots.manifest import Manifest
 from slotrain.pserver.store import Finished, Keys, Pending, Pull, Push, Receipt
 from slotrain.pserver.table.checks import Shapes, pinned, read_only
-from slotrain.pserver.table.records import hashes_of
+from slotrain.pserver.table.records import PIECE_BYTES, HashRange, between, hashes_of
+
+#: Each mapped file takes a descriptor, of which a process may have only 1,024.
+_MAPPED_DELTA_FILES_MAX = 128
 
 
-def lookup_kernel() -> Any:
-    integers, keys = read_only(types.int64), read_only(types.uint64)
-    places = read_only(types.int64, 3), types.int64, read_only(types.int64, 2)
-    return pinned(look_up, *places, integers, keys, integers, types.float32[::1])
+class _Kernels(NamedTuple):
+    look_up: Any
+    merge_delta: Any
+    gather_rows: Any
 
 
-class _SortedRows(NamedTuple):
-    """All its keys lie in the order of their hashes."""
+def saved_kernels() -> _Kernels:
+    shards, table, written = (
+        read_only(types.int64, 3),
+        read_only(types.int64, 2),
+        types.int64[:, ::1],
+    )
+    pull = read_only(types.uint64), read_only(types.int64), types.float32[::1]
+    return _Kernels(
+        pinned(look_up, shards, types.int64, table, table, table, *pull),
+        pinned(merge_delta, shards, types.int64, table, table, written, shards, written),
+        pinned(gather_rows, table, written, table, types.int64),
+    )
 
-    #: The keys and weights in the files of the full snapshot.
-    shards: list[tuple[U64, F32]]
-    #: What deltas have written since, and what they have removed. A written row comes first.
-    keys: U64
-    weights: F32
-    removed: U64
 
-    @classmethod
-    def empty(cls, width: int, shards: int) -> Self:
-        keys, weights = np.empty(0, np.uint64), np.empty((0, width), np.float32)
-        return cls([(keys, weights)] * shards, keys, weights, keys)
+class _Changes(NamedTuple):
+    """What deltas have done since the full snapshot, as `kernels/lookup.py` describes."""
 
-    def patched(self, keys: U64, weights: F32, removed: U64) -> "_SortedRows":
-        kept = ~np.isin(self.keys, np.concatenate([keys, removed]))
-        keys = np.concatenate([self.keys[kept], keys])
-        weights = np.concatenate([self.weights[kept], weights])
-        order = np.argsort(hashes_of(keys), kind="stable")
-        removed = np.union1d(self.removed, removed)
-        return _SortedRows(
-            self.shards, keys[order], weights[order], removed[hashes_of(removed).argsort()]
-        )
+    index: I64
+    spans: I64
+    #: The memory that the index points into: deltas' files, after rows that were gathered.
+    holders: tuple[U8, ...] = ()
+    #: Of all rows there, even those that later deltas have replaced.
+    held_bytes: int = 0
 
 
 class SavedTables:
     """Looks keys up in the memory-mapped files of weights, and needs no file of their state.
 
     Pulls list the tables in the order of `tables`. A key with no row reads as zeros. Any number of
-    threads may share one. What deltas change, and a snapshot at a URL, is read into memory.
+    threads may share one. A snapshot at a URL is read into memory.
     """
 
     overlaps = False
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         full, *deltas = Snapshot(Folder(folder)).chain()
-        manifest, self._bits = full.manifest, full.manifest.bits
-        shards = over_shards(lambda at: own_weights(full.folder, manifest, at.number), self._bits)
-        tables = [
-            _SortedRows.empty(table.width, 0)._replace(shards=list(own))
-            for table, own in zip(manifest.tables, zip(*shards, strict=True), strict=True)
-        ]
+        manifest, self._bits, self._kernels = full.manifest, full.manifest.bits, saved_kernels()
+        files = over_shards(
+            lambda at: Tensors(full.folder, "weights", at.number, manifest.shards[at.number]),
+            self._bits,
+        )
+        #: By a table's form, the keys and the rows of each shard.
+        self._full = {
+            table.form: [file.rows(number, table) for file in files]
+            for number, table in enumerate(manifest.tables)
+        }
         self._samples: dict[str, tuple[F32, F32, F32]] = {}
         with contextlib.suppress(InputError):  # a server may have been given only the weights
-            counts = own_shows(full.folder, manifest, 0)
-            for table, (_, weights), own in zip(manifest.tables, shards[0], counts, strict=True):
-                self._samples[table.name] = weights, *own
-        self._adopt(manifest, tables)
+            state = Tensors(full.folder, "state", 0, manifest.shards[0])
+            for number, table in enumerate(manifest.tables):
+                weights = files[0].rows(number, table)[1].view(np.float32)
+                shows = state.shows(number, False), state.shows(number, True)
+                self._samples[table.name] = weights, *shows
+        self._adopt(manifest)
+        self._place_shards()
+        self._changes = _Changes(np.empty((2, 0), np.int64), np.zeros((len(self.tables), 2), "i8"))
         for delta in deltas:
             self._apply(delta.folder, delta.manifest)
-        self._look_up = lookup_kernel()
 
     def followed_by(self, folder: Folder) -> "SavedTables":
         """The tables of a full snapshot, or of a delta of these. These stay as they are."""
@@ -101,48 +105,79 @@ class SavedTables:
         following._apply(folder, manifest)
         return following
 
-    def _apply(self, folder: Folder, delta: Manifest) -> None:
-        before = {saved.form: own for saved, own in zip(self.tables, self._tables, strict=True)}
-        written = over_shards(lambda part: own_weights(folder, delta, part.number), delta.bits)
-        removed = over_shards(lambda part: removed_keys(folder, delta, part.number), delta.bits)
-        tables = []
-        for number, saved in enumerate(delta.tables):
-            table = before.get(saved.form) or _SortedRows.empty(saved.width, 1 << self._bits)
-            keys, weights = map(np.concatenate, zip(*(own[number] for own in written), strict=True))
-            gone = np.concatenate([own[number] for own in removed])
-            tables.append(table.patched(keys, weights, gone))
-        self._adopt(delta, tables)
-
-    def _adopt(self, manifest: Manifest, tables: list[_SortedRows]) -> None:
-        self._manifest, self._tables = manifest, tables
+    def _adopt(self, manifest: Manifest) -> None:
+        self._manifest = manifest
         #: Each has `name`, `width`, and the counts `keys`, `waiting`, `admitted` and `evicted`.
         self.tables, self.steps = manifest.tables, manifest.steps
         self._shapes = Shapes(self.tables)
-        self._widths = np.array([table.width for table in self.tables], np.int64)
-        self._shards = np.zeros((1 << self._bits, len(tables), 3), np.int64)
-        self._patches = np.zeros((len(tables), 5), np.int64)
-        for number, (shards, keys, weights, removed) in enumerate(tables):
-            self._shards[:, number] = [(k.ctypes.data, len(k), w.ctypes.data) for k, w in shards]
-            written = keys.ctypes.data, len(keys), weights.ctypes.data
-            self._patches[number] = *written, removed.ctypes.data, len(removed)
+        forms = [(t.width, DTYPES.index(t.row_dtype), t.row_bytes) for t in self.tables]
+        self._forms = np.array(forms, np.int64).reshape(-1, 3)
+
+    def _place_shards(self) -> None:
+        self._full = {t.form: self._full[t.form] for t in self.tables if t.form in self._full}
+        self._shards = np.zeros((1 << self._bits, len(self.tables), 3), np.int64)
+        for number, table in enumerate(self.tables):
+            for shard, (keys, rows) in enumerate(self._full.get(table.form, ())):
+                self._shards[shard, number] = *_listed(keys), rows.ctypes.data
+
+    def _apply(self, folder: Folder, delta: Manifest) -> None:
+        """Its rows stay in its files, which processes share, until most that are held are stale."""
+        index, spans, holders, held_bytes = self._changes
+        maps = sum(isinstance(holder, np.memmap) for holder in holders) + len(delta.shards)
+        files = over_shards(
+            lambda at: _delta_shard(folder, delta, at, maps <= _MAPPED_DELTA_FILES_MAX), delta.bits
+        )
+        lists = np.array([file.lists for file in files], np.int64).reshape(len(files), -1, 5)
+        before = dict(zip((table.form for table in self.tables), spans.tolist(), strict=True))
+        self._adopt(delta)
+        if list(before) != [table.form for table in self.tables]:
+            self._place_shards()
+        spans = np.array([before.get(t.form, (0, 0)) for t in self.tables], "i8").reshape(-1, 2)
+        room = np.diff(spans).sum() + lists[:, :, [1, 4]].sum()
+        merged, sizes = np.empty((2, room), np.int64), self._forms[:, 2]
+        self._kernels.merge_delta(
+            self._shards, self._bits, self._forms, index, spans, lists, merged
+        )
+        holders += tuple(file.content for file in files)
+        held_bytes += int((lists[:, :, 1] @ sizes).sum())
+        if held_bytes > 2 * (live_bytes := int(np.diff(spans)[:, 0] @ sizes)):
+            gathered = np.empty(live_bytes, np.uint8)
+            self._kernels.gather_rows(self._forms, merged, spans, gathered.ctypes.data)
+            holders, held_bytes = (gathered,), live_bytes
+        self._changes = _Changes(merged, spans, holders, held_bytes)
 
     def rows(self, table: int) -> Iterator[tuple[U64, F32]]:
         """All keys of a table, with their weights, in pieces."""
-        shards, written, weights, removed = self._tables[table]
-        stale = np.concatenate([written, removed])
-        for keys, own in shards:
-            kept = ~np.isin(keys, stale)
-            yield keys[kept], own[kept]
-        yield written, weights
+        changed, addresses = self._changes.index[:, slice(*self._changes.spans[table])]
+        hashes = hashes_of(changed.view(np.uint64))
+        for number, (keys, _) in enumerate(self._full.get(self.tables[table].form, ())):
+            own = HashRange(self._bits, number)
+            stale = changed[between(hashes, own.first, own.last)].view(np.uint64)
+            kept = keys[~np.isin(keys, stale)]
+            yield kept, self._pull(table, kept)[0]
+        written = changed[addresses != 0].view(np.uint64)
+        for keys in np.array_split(
+            written, 4 * len(written) * self._forms[table, 0] // PIECE_BYTES + 1
+        ):
+            yield keys, self._pull(table, keys)[0]
 
     def sample(self, table: int) -> tuple[F32, F32, F32] | None:
         """From the full snapshot's first shard: weights, their shows, and waiting keys' shows."""
         return self._samples.get(self.tables[table].name)
 
     def has_row(self, table: int, key: int) -> bool:
-        starts = (np.arange(len(self.tables) + 1) > table).astype(np.int64)
-        keys, row = Keys(np.array([key], np.uint64), starts), np.empty(self._widths[table], "f4")
-        return not self.exchange(None, Pull(keys, row, training=False)).wait().missing
+        return not self._pull(table, np.array([key], np.uint64))[1]
+
+    def _pull(self, table: int, keys: U64) -> tuple[F32, int]:
+        """The rows, and the number of keys that have none."""
+        starts = (np.arange(len(self.tables) + 1) > table) * len(keys)
+        rows = np.empty((len(keys), self.tables[table].width), np.float32)
+        return rows, self._look_up(Keys(keys, starts), rows.reshape(-1))
+
+    def _look_up(self, keys: Keys, rows: F32) -> int:
+        places = self._shards, self._bits, self._forms, self._changes.index, self._changes.spans
+        missing: int = self._kernels.look_up(*places, *keys, rows)
+        return missing
 
     def exchange(self, push: Push | None, pull: Pull | None) -> Pending:
         if push is not None:
@@ -150,9 +185,33 @@ class SavedTables:
         missing = 0
         if pull is not None:
             self._shapes.check_pull(pull)
-            places = self._shards, self._bits, self._patches
-            missing = self._look_up(*places, self._widths, *pull.keys, pull.rows)
+            missing = self._look_up(pull.keys, pull.rows)
         return Finished(Receipt(self._manifest.steps, missing))
 
     def close(self) -> None:
         """The files are unmapped with the last reference, as other threads may be reading them."""
+
+
+class _DeltaShard(NamedTuple):
+    #: By table, as `merge_delta` takes them.
+    lists: list[tuple[int, ...]]
+    #: What those point into.
+    content: U8
+    removed: list[U64]
+
+
+def _delta_shard(folder: Folder, delta: Manifest, at: HashRange, mapped: bool) -> _DeltaShard:
+    shard = delta.shards[at.number]
+    weights = Tensors(folder, "weights", at.number, shard, mapped)
+    removals = weights if delta.shrunk else Tensors(folder, "state", at.number, shard)
+    written = [weights.rows(number, table) for number, table in enumerate(delta.tables)]
+    removed = [removals.get(f"{n}.removed", "U64").copy() for n in range(len(written))]
+    lists: list[tuple[int, ...]] = [
+        (*_listed(keys), rows.ctypes.data, *_listed(gone))
+        for (keys, rows), gone in zip(written, removed, strict=True)
+    ]
+    return _DeltaShard(lists, weights.content, removed)
+
+
+def _listed(keys: NDArray[Any]) -> tuple[int, int]:
+    return keys.ctypes.data, len(keys)

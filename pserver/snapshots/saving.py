@@ -191,7 +191,7 @@ def _write_share(servers: Servers, plan: _Plan, numbers: Collection[int]) -> dic
                 parts = [(Records.blank(0, files.cell_count(saved, waiting)), np.empty(0, "u8"))]
             records = joined([records for records, _ in parts])
             if compared:
-                return _changes(compared.records_like(saved, waiting, hash_range), records)
+                return files.changes(compared.records_like(saved, waiting, hash_range), records)
             return records, np.concatenate([removed for _, removed in parts])
 
         shards = {}
@@ -209,10 +209,3 @@ def _write_share(servers: Servers, plan: _Plan, numbers: Collection[int]) -> dic
     start = give_way if plan.in_background else None
     with futures.ThreadPoolExecutor(threads, "slotrain-save", start) as pool:
         return {number: shard for own in pool.map(write, tops) for number, shard in own.items()}
-
-
-def _changes(before: Records, now: Records) -> tuple[Records, U64]:
-    """The records that are new or differ, and the hashes that are gone."""
-    _, old, new = np.intersect1d(before.hashes, now.hashes, True, return_indices=True)
-    same = new[(before.cells[old] == now.cells[new]).all(axis=1)]
-    return now.where(np.delete(np.arange(len(now.hashes)), same)), np.delete(before.hashes, old)

@@ -95,7 +95,7 @@ def _model(saved: SavedModel) -> Facts:
     defaults = {field.name: field.default for field in dataclasses.fields(Slot)}
     weight_lists = set(description.data.layout.weight_lists)
     tables = [
-        table.model_dump(exclude={"state_floats"}) | {"bytes": table.keys * (8 + 4 * table.width)}
+        table.model_dump(exclude={"state_floats", "dtype"}) | {"bytes": table.keys * (8 + 4 * table.width)}
         for table in snapshot.manifest.tables
     ]
     return {

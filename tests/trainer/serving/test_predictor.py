@@ -9,11 +9,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from safetensors.numpy import load_file
 
 from slotrain import InputError, Predictor
-from slotrain._storage import Folder
-from slotrain.pserver.snapshots.files import own_weights, removed_keys
-from slotrain.pserver.snapshots.manifest import Manifest
 from tests.support.jobs import COMMAND, wait_until
 
 
@@ -144,10 +142,12 @@ def test_input_of_the_wrong_form_is_explained(predictor, shop):
 
 
 def test_deltas_give_the_model_that_training_had(published, shop, tmp_path):
-    folders = [Folder(path / "tables") for path in published]
-    removed = np.concatenate(removed_keys(folders[1], Manifest.read(folders[1]), 0))
-    written = [keys for keys, _ in own_weights(folders[2], Manifest.read(folders[2]), 0)]
-    assert np.isin(removed, np.concatenate(written)).sum() >= 12
+    def listed(delta, kind, field):
+        tensors = load_file(next(delta.glob(f"tables/{kind}-*")))
+        return np.concatenate([keys for name, keys in tensors.items() if name.endswith(field)])
+
+    removed = listed(published[1], "state", ".removed")
+    assert np.isin(removed, listed(published[2], "weights", ".keys")).sum() >= 12
     # A server gets its own copy of each, and deletes it once it is in use.
     predictor = Predictor(shutil.copytree(published[0], tmp_path / "start"))
     shutil.rmtree(tmp_path / "start")
