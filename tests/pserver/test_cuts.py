@@ -9,7 +9,7 @@ import pytest
 from slotrain._storage import Folder
 from slotrain.pserver import RemoteParameters, faults
 from slotrain.pserver.borrowing import BorrowedParameters
-from slotrain.pserver.snapshots import files, saving
+from slotrain.pserver.snapshots import files
 from slotrain.pserver.snapshots.saved_tables import SavedTables
 from slotrain.pserver.table import cuts
 from slotrain.pserver.table.records import Records, hashes_of
@@ -60,7 +60,7 @@ def test_a_journal_gives_the_delta_that_comparing_all_rows_gives(
         parameters.save(whole := tmp_path / f"whole{number}")
         if parent:
             with monkeypatch.context() as patch:
-                patch.setattr(saving, "_changes", None)
+                patch.setattr(files, "changes", None)
                 pending = parameters.begin_save(Folder(tmp_path / "noted"), Folder(parent))
                 kit.train(parameters, range(step, step := step + 5))
                 pending.finish()
