@@ -7,6 +7,8 @@ changes                two lists: the keys that deltas have changed, and the add
 spans[table]           where the table's changes start and end
 """
 
+from typing import Any
+
 import numpy as np
 
 from slotrain._native import F32, I64, U64, address_of, copy_bytes, inline, jit, mix64, prefetch
@@ -69,7 +71,7 @@ def _shard_of(hashed: np.uint64, bits: int) -> int:
 
 
 @inline
-def _float_of(bits: int) -> np.float32:
+def _float_of(bits: Any) -> np.float32:
     return np.uint32(bits).view(np.float32)
 
 

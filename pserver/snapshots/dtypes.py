@@ -3,10 +3,12 @@
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slotrain._native import F32, U8
 
 Dtype = Literal["fp32", "fp16", "int8"]
+ELEMENTS = {"fp32": np.float32, "fp16": np.float16, "int8": np.uint8}
 
 #: An int8 row starts with its scale and its bias. They are bfloat16, which has float32's range.
 _HEAD_BYTES, _CODE_MAX = 4, 255
@@ -27,7 +29,7 @@ def encode(weights: F32, dtype: Dtype) -> U8:
     """A row that does not fit decodes to numbers that are not finite."""
     with np.errstate(all="ignore"):
         if dtype != "int8":
-            return weights.astype(np.float16 if dtype == "fp16" else np.float32, "C").view(np.uint8)
+            return weights.astype(ELEMENTS[dtype], "C").view(np.uint8)
         # Both are rounded outwards, so that the codes span the row.
         columns = np.ascontiguousarray(weights.T)  # NumPy is slow to reduce short rows.
         least = columns.min(axis=0)
@@ -40,12 +42,13 @@ def encode(weights: F32, dtype: Dtype) -> U8:
         return rows
 
 
-def decode(rows: U8, dtype: Dtype) -> F32:
+def decode(rows: NDArray[Any], dtype: Dtype) -> F32:
     if dtype != "int8":
-        return rows.view(np.float16 if dtype == "fp16" else np.float32).astype(np.float32)
+        return rows.view(ELEMENTS[dtype]).astype(np.float32)
     heads = (rows[:, :_HEAD_BYTES].view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     with np.errstate(all="ignore"):
-        return rows[:, _HEAD_BYTES:] * heads[:, :1] + heads[:, 1:]
+        weights: F32 = rows[:, _HEAD_BYTES:] * heads[:, :1] + heads[:, 1:]
+    return weights
 
 
 def _bfloat16(values: F32, away_from_zero: Any) -> F32:

@@ -8,8 +8,8 @@ A shard is two safetensors files. For the table at place T in the manifest they 
               T.removed, T.waiting_removed (keys that the parent has and this snapshot lacks)
 
 A shrunk shard is only the first file. Its T.weights are in the table's dtype, and a delta's
-T.removed is there too. Where T.keys would repeat another table's, the file's metadata names those
-instead. The first shard of a full snapshot adds new_shares, which stands in for the counts.
+T.removed is there too. Where T.keys would repeat another table's, T.keys_as has that table's
+place instead. The first shard of a full snapshot adds new_shares, which stands in for the counts.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from slotrain._native import F32, U8, U64
+from slotrain._native import F32, U64
 from slotrain._storage import Folder
 from slotrain.errors import InputError, SlotrainError
 from slotrain.pserver.snapshots.manifest import (
@@ -106,19 +106,23 @@ class Tensors:
     def get(self, name: str, dtype: str, *shape: int) -> NDArray[Any]:
         """A tensor of this type and shape. With no shape, a list of any length."""
         try:
-            entry = self._header[self._header.get("__metadata__", {}).get(name, name)]
+            entry = self._header[name]
             shape = shape or (entry["shape"][0],)
             if (entry["dtype"], tuple(entry["shape"])) == (dtype, shape):
                 offset = self._start + entry["data_offsets"][0]
                 flat = np.frombuffer(self.content, _TYPES[dtype], math.prod(shape), offset)
                 return flat.reshape(shape)
-        except (LookupError, AttributeError, TypeError, ValueError, OverflowError):
+        except (LookupError, TypeError, ValueError, OverflowError):
             pass
         raise InputError(f"{self._place} is damaged: tensor {name} does not fit the manifest")
 
-    def rows(self, number: int, table: SavedTable) -> tuple[U64, U8]:
+    def keys_name(self, number: int) -> str:
+        shared = f"{number}.keys_as"
+        return f"{self.get(shared, 'U32', 1)[0] if shared in self._header else number}.keys"
+
+    def rows(self, number: int, table: SavedTable) -> tuple[U64, NDArray[Any]]:
         """A table's keys, and the bytes of their weights. A delta holds only changes."""
-        keys, dtype = self.get(f"{number}.keys", "U64"), _ROW_TYPES[table.row_dtype]
+        keys, dtype = self.get(self.keys_name(number), "U64"), _ROW_TYPES[table.row_dtype]
         columns = table.row_bytes if dtype == "U8" else table.width
         return keys, self.get(f"{number}.weights", dtype, len(keys), columns).view(np.uint8)
 
@@ -207,7 +211,7 @@ class Snapshot:
 
     def _own_rows(self, table: int, hash_range: HashRange) -> tuple[Records, U64]:
         weights = self._open("weights", hash_range)
-        hashes = weights.hashes(f"{table}.keys")
+        hashes = weights.hashes(weights.keys_name(table))
         own = Records(hashes, weights.rows(table, self.manifest.tables[table])[1])
         inside = between(hashes, hash_range.first, hash_range.last)
         return own.where(inside), self._removed(f"{table}.", hash_range)
@@ -285,13 +289,9 @@ def write_shard(
 
 
 def write_file(
-    folder: Folder,
-    kind: str,
-    shard: int,
-    tensors: dict[str, NDArray[Any]],
-    metadata: dict[str, str] | None = None,
+    folder: Folder, kind: str, shard: int, tensors: dict[str, NDArray[Any]]
 ) -> SavedFile:
-    content = safetensors.numpy.save(tensors, metadata)
+    content = safetensors.numpy.save(tensors)
     file = SavedFile(size_bytes=len(content), sha256=hashlib.sha256(content).hexdigest())
     folder.write(file.name(kind, shard), content)
     return file

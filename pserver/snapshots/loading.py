@@ -51,6 +51,7 @@ def load(
     servers: Servers, config: StoreConfig, snapshot: Snapshot, without: Container[str]
 ) -> Loaded:
     manifest = snapshot.manifest
+    manifest.refuse_shrunk(snapshot.folder)
     places = {saved.name: place for place, saved in enumerate(manifest.tables)}
     places = {name: place for name, place in places.items() if name not in without}
     report = Loaded({}, [], [], [])

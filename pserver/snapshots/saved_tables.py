@@ -1,7 +1,7 @@
 """A snapshot as a read-only store, for prediction."""
 
-import contextlib
 import copy
+import math
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from slotrain.pserver.faults import BadRequestError
 from slotrain.pserver.kernels.lookup import DTYPES, gather_rows, look_up, merge_delta
 from slotrain.pserver.snapshots.files import Snapshot, Tensors, over_shards
 from slotrain.pserver.snapshots.manifest import Manifest
+from slotrain.pserver.snapshots.shrinking import new_share
 from slotrain.pserver.store import Finished, Keys, Pending, Pull, Push, Receipt
 from slotrain.pserver.table.checks import Shapes, pinned, read_only
 from slotrain.pserver.table.records import PIECE_BYTES, HashRange, between, hashes_of
@@ -48,9 +49,9 @@ def saved_kernels() -> _Kernels:
 class _Changes(NamedTuple):
     """What deltas have done since the full snapshot, as `kernels/lookup.py` describes."""
 
-    index: I64
+    entries: I64
     spans: I64
-    #: The memory that the index points into: deltas' files, after rows that were gathered.
+    #: The memory that the entries point into: deltas' files, after rows that were gathered.
     holders: tuple[U8, ...] = ()
     #: Of all rows there, even those that later deltas have replaced.
     held_bytes: int = 0
@@ -77,13 +78,8 @@ class SavedTables:
             table.form: [file.rows(number, table) for file in files]
             for number, table in enumerate(manifest.tables)
         }
-        self._samples: dict[str, tuple[F32, F32, F32]] = {}
-        with contextlib.suppress(InputError):  # a server may have been given only the weights
-            state = Tensors(full.folder, "state", 0, manifest.shards[0])
-            for number, table in enumerate(manifest.tables):
-                weights = files[0].rows(number, table)[1].view(np.float32)
-                shows = state.shows(number, False), state.shows(number, True)
-                self._samples[table.name] = weights, *shows
+        shares = _new_shares(full.folder, manifest, files[0])
+        self._new_shares = {t.name: s for t, s in zip(manifest.tables, shares, strict=True)}
         self._adopt(manifest)
         self._place_shards()
         self._changes = _Changes(np.empty((2, 0), np.int64), np.zeros((len(self.tables), 2), "i8"))
@@ -122,7 +118,7 @@ class SavedTables:
 
     def _apply(self, folder: Folder, delta: Manifest) -> None:
         """Its rows stay in its files, which processes share, until most that are held are stale."""
-        index, spans, holders, held_bytes = self._changes
+        entries, spans, holders, held_bytes = self._changes
         maps = sum(isinstance(holder, np.memmap) for holder in holders) + len(delta.shards)
         files = over_shards(
             lambda at: _delta_shard(folder, delta, at, maps <= _MAPPED_DELTA_FILES_MAX), delta.bits
@@ -136,7 +132,7 @@ class SavedTables:
         room = np.diff(spans).sum() + lists[:, :, [1, 4]].sum()
         merged, sizes = np.empty((2, room), np.int64), self._forms[:, 2]
         self._kernels.merge_delta(
-            self._shards, self._bits, self._forms, index, spans, lists, merged
+            self._shards, self._bits, self._forms, entries, spans, lists, merged
         )
         holders += tuple(file.content for file in files)
         held_bytes += int((lists[:, :, 1] @ sizes).sum())
@@ -148,7 +144,7 @@ class SavedTables:
 
     def rows(self, table: int) -> Iterator[tuple[U64, F32]]:
         """All keys of a table, with their weights, in pieces."""
-        changed, addresses = self._changes.index[:, slice(*self._changes.spans[table])]
+        changed, addresses = self._changes.entries[:, slice(*self._changes.spans[table])]
         hashes = hashes_of(changed.view(np.uint64))
         for number, (keys, _) in enumerate(self._full.get(self.tables[table].form, ())):
             own = HashRange(self._bits, number)
@@ -161,9 +157,9 @@ class SavedTables:
         ):
             yield keys, self._pull(table, keys)[0]
 
-    def sample(self, table: int) -> tuple[F32, F32, F32] | None:
-        """From the full snapshot's first shard: weights, their shows, and waiting keys' shows."""
-        return self._samples.get(self.tables[table].name)
+    def new_share(self, table: int) -> float:
+        """The share of keys in new data that are likely to read as zeros. NaN if it is unknown."""
+        return self._new_shares.get(self.tables[table].name, math.nan)
 
     def has_row(self, table: int, key: int) -> bool:
         return not self._pull(table, np.array([key], np.uint64))[1]
@@ -175,7 +171,7 @@ class SavedTables:
         return rows, self._look_up(Keys(keys, starts), rows.reshape(-1))
 
     def _look_up(self, keys: Keys, rows: F32) -> int:
-        places = self._shards, self._bits, self._forms, self._changes.index, self._changes.spans
+        places = self._shards, self._bits, self._forms, self._changes.entries, self._changes.spans
         missing: int = self._kernels.look_up(*places, *keys, rows)
         return missing
 
@@ -190,6 +186,20 @@ class SavedTables:
 
     def close(self) -> None:
         """The files are unmapped with the last reference, as other threads may be reading them."""
+
+
+def _new_shares(folder: Folder, full: Manifest, first: Tensors) -> list[float]:
+    """The first shard stands for all."""
+    if full.shrunk:
+        return list(map(float, first.get("new_shares", "F32", len(full.tables))))
+    try:
+        state = Tensors(folder, "state", 0, full.shards[0])
+    except InputError:  # A server may have been given only the weights.
+        return [math.nan] * len(full.tables)
+    return [
+        new_share(first.rows(n, table)[1].view("f4"), state.shows(n, False), state.shows(n, True))
+        for n, table in enumerate(full.tables)
+    ]
 
 
 class _DeltaShard(NamedTuple):

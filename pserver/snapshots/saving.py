@@ -14,9 +14,10 @@ from slotrain._threads import cores, give_way
 from slotrain.errors import InputError, SlotrainError
 from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.faults import StoreError
-from slotrain.pserver.snapshots import files
-from slotrain.pserver.snapshots.manifest import Manifest, Parent, SavedTable, Shard
+from slotrain.pserver.snapshots import files, shrinking
+from slotrain.pserver.snapshots.manifest import Manifest, Parent, SavedTable, Shrunk
 from slotrain.pserver.snapshots.shares import Servers, total_of
+from slotrain.pserver.snapshots.shrinking import Written
 from slotrain.pserver.table.cuts import View
 from slotrain.pserver.table.records import HashRange, Records, hash_ranges, joined
 from slotrain.pserver.table.tables import state_floats
@@ -41,12 +42,21 @@ class _Plan(NamedTuple):
     #: The parent, where no journal tells what changed.
     compared: Folder | None
     in_background: bool
+    shrunk: Shrunk | None
+    is_delta: bool
 
 
 class Saving:
     """It is made while no push is in flight. If `holds`, pushes may go on until `finish` ends."""
 
-    def __init__(self, servers: Servers, config: StoreConfig, since: Known | None = None) -> None:
+    def __init__(
+        self,
+        servers: Servers,
+        config: StoreConfig,
+        since: Known | None = None,
+        shrunk: Shrunk | None = None,
+    ) -> None:
+        self._shrunk = shrunk
         self._servers, self._since, self._cut = servers, since, secrets.randbits(62) + 1
         view = View(self._cut, since.cut if since else 0)
         with futures.ThreadPoolExecutor(len(servers.partitions)) as pool:
@@ -75,7 +85,9 @@ class Saving:
             earlier = self._worthwhile(parent) if in_background else _parent_of(folder, parent)
             size = self._size_bytes(self._changed if self._has_journal(earlier) else None)
             bits = files.bits_for(size, len(self._tables))
-            plan = _Plan(folder, self._tables, bits, View(), None, in_background)
+            plan = _Plan(
+                folder, self._tables, bits, View(), None, in_background, self._shrunk, bool(earlier)
+            )
             if self._has_journal(earlier) and self._since:
                 plan = plan._replace(view=View(self._cut, self._since.cut))
             else:
@@ -83,12 +95,16 @@ class Saving:
                 if earlier:
                     plan = plan._replace(compared=earlier.folder, bits=max(plan.bits, earlier.bits))
             with files.replacing(folder) as kept:
+                written = self._write_shards(plan)
                 manifest = Manifest(
                     steps=self._stats.steps,
                     parent=_link(folder, earlier) if earlier else None,
                     tables=self._tables,
-                    shards=self._write_shards(plan),
+                    shards=[one.shard for one in written],
                 )
+                if self._shrunk:
+                    counted = None if plan.view.since else written
+                    manifest = shrinking.shrunk_manifest(manifest, self._shrunk, counted)
                 manifest.write(folder, earlier.manifest if earlier else None)
                 kept.update(manifest.file_names())
             return self.known_as(manifest.checksum)
@@ -106,6 +122,9 @@ class Saving:
 
     def _has_journal(self, parent: files.Snapshot | None) -> bool:
         if parent is None or self._since is None or self._changed is None:
+            return False
+        # A journal does not tell which of its keys had enough shows to be in the parent.
+        if parent.manifest.shrunk != self._shrunk or (self._shrunk and self._shrunk.min_shows):
             return False
         return parent.manifest.checksum == self._since.checksum
 
@@ -131,7 +150,7 @@ class Saving:
         keys = sum(count for *_, count in counts)
         return size if changed is None else size * changed // max(keys, 1)
 
-    def _write_shards(self, plan: _Plan) -> list[Shard]:
+    def _write_shards(self, plan: _Plan) -> list[Written]:
         servers, able = self._servers, _able_to_write(self._servers, plan.folder)
         calls = [servers.hosts[number](_write_share, plan, [number]) for number in able]
         try:
@@ -173,12 +192,12 @@ def _probe(servers: Servers, folder: Folder, name: str) -> None:
         folder.write(name, b"?", patient=False)
 
 
-def _write_share(servers: Servers, plan: _Plan, numbers: Collection[int]) -> dict[int, Shard]:
+def _write_share(servers: Servers, plan: _Plan, numbers: Collection[int]) -> dict[int, Written]:
     """The shards that begin on these servers. One that runs on takes the rest from the next."""
     compared = files.Snapshot(plan.compared) if plan.compared and numbers else None
     top_bits = min(plan.bits, 8)
 
-    def write(top: HashRange) -> dict[int, Shard]:
+    def write(top: HashRange) -> dict[int, Written]:
         owners = [servers.partitions[owner.number] for owner in servers.owners(top)]
 
         def source(table: int, waiting: bool, hash_range: HashRange) -> tuple[Records, U64]:
@@ -190,13 +209,21 @@ def _write_share(servers: Servers, plan: _Plan, numbers: Collection[int]) -> dic
             else:
                 parts = [(Records.blank(0, files.cell_count(saved, waiting)), np.empty(0, "u8"))]
             records = joined([records for records, _ in parts])
-            if compared:
+            if compared and not plan.shrunk:
                 return files.changes(compared.records_like(saved, waiting, hash_range), records)
             return records, np.concatenate([removed for _, removed in parts])
 
         shards = {}
         for own in top.parts(plan.bits):
-            shards[own.number] = files.write_shard(plan.folder, plan.tables, own, source)
+            if plan.shrunk:
+                how = plan.shrunk, plan.is_delta, compared
+                shards[own.number] = shrinking.write_shard(
+                    plan.folder, plan.tables, own, source, *how
+                )
+            else:
+                shards[own.number] = Written(
+                    files.write_shard(plan.folder, plan.tables, own, source)
+                )
             for owner in owners if plan.view.cut else ():
                 owner.release(plan.view.cut, own)
         return shards

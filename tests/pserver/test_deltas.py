@@ -22,7 +22,7 @@ def mapped_files(folder):
 
 
 def held_bytes(tables):
-    return sum(part.nbytes for part in (tables._changes.index, *tables._changes.holders))
+    return sum(part.nbytes for part in (tables._changes.entries, *tables._changes.holders))
 
 
 def test_memory_stays_flat_as_keys_come_and_go(kit, open_parameters, tmp_path):

@@ -46,6 +46,8 @@ def _model_lines(model: dict[str, Any] | None) -> Iterator[str]:
         yield "it has saved no model and no checkpoint yet"
         return
     yield f"{model['kind']}: {model['path']}, after {model['steps']:,} steps"
+    if model["shrunk"]:
+        yield f"shrunk for serving: {_settings(model['shrunk'])}"
     yield f"settings: {_settings(model['settings'])}"
     yield f"format: {model['format']}"
     yield from (f"side table: {_settings(join)}" for join in model["join"])
@@ -63,7 +65,14 @@ def _model_lines(model: dict[str, Any] | None) -> Iterator[str]:
     ]
     yield from table(("layer", "output", "parameters"), layers)
     yield f"{model['dense_parameters']:,} dense parameters"
-    columns = ("optimizer", "width", "keys", "waiting", "evicted", "bytes")
+    columns = (
+        "dtype" if model["shrunk"] else "optimizer",
+        "width",
+        "keys",
+        "waiting",
+        "evicted",
+        "bytes",
+    )
     tables = [(table["name"], *(table[name] for name in columns)) for table in model["tables"]]
     yield from table(("table", *columns), tables)
     keys, size = (sum(table[name] for table in model["tables"]) for name in ("keys", "bytes"))
@@ -78,8 +87,11 @@ def _row_lines(found: dict[str, Any]) -> Iterator[str]:
         elif row["state"] == "waiting":
             yield f"{place}: {row['shows']:,.0f} shows are too few for a row, so it reads as zeros"
         else:
-            counts = f"{row['shows']:,.0f} shows, {row['clicks']:,.0f} clicks"
-            yield f"{place}: {counts}, last trained at step {row['last_step']:,}"
+            if row["shows"] is None:
+                yield f"{place}: the model has no counts"
+            else:
+                counts = f"{row['shows']:,.0f} shows, {row['clicks']:,.0f} clicks"
+                yield f"{place}: {counts}, last trained at step {row['last_step']:,}"
             yield "  " + " ".join(f"{weight:.6g}" for weight in row["weights"])
 
 

@@ -15,6 +15,7 @@ from slotrain.dataset.io.sources import versions_of
 from slotrain.dataset.position import Ledger
 from slotrain.dataset.readers.group import NoRowsError
 from slotrain.errors import InputError, SlotrainError
+from slotrain.pserver.snapshots.manifest import Shrunk
 from slotrain.trainer.config.spec import Follow
 from slotrain.trainer.job.driver import Driver
 from slotrain.trainer.job.gate import objections
@@ -162,7 +163,10 @@ class Follower:
             parent = self._published(names[-2]) if names[-1].startswith("delta") else None
             self._monitor.tell("saving")
             folder, dense = self._published(names[-1]), self._model.dense_state()
-            self._model.begin_save(folder, state.position.step, dense, parent=parent).finish()
+            shrunk = Shrunk(**dict(self._follow.shrink)) if self._follow.shrink else None
+            self._model.begin_save(
+                folder, state.position.step, dense, None, parent, shrunk
+            ).finish()
             log.info("published %s from the partition %s", names[-1], state.partitions[-1]["name"])
 
     def _published(self, name: str) -> Folder:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import hashlib
 import os
+import posixpath
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +19,9 @@ from slotrain.dataset.features.side_tables import SavedTable, SideTable
 from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError, first_fault
 from slotrain.pserver.parameters import Parameters, PendingSave
-from slotrain.pserver.snapshots.manifest import Manifest
+from slotrain.pserver.snapshots.files import Snapshot
+from slotrain.pserver.snapshots.manifest import Manifest, Shrunk
+from slotrain.pserver.snapshots.shrinking import shrink
 from slotrain.trainer.graph.graph import Graph
 from slotrain.trainer.network.network import DenseState
 
@@ -51,11 +54,12 @@ def begin_model(
     parameters: Parameters,
     run: dict[str, Any] | None = None,
     parent: Folder | None = None,
+    shrunk: Shrunk | None = None,
 ) -> PendingSave:
     """Training may go on before it is finished. Until the manifest is there, it is no model.
 
     With a `parent`, an earlier model, the tables hold only what differs from its. A checkpoint,
-    which has a `run`, takes that as an offer.
+    which has a `run`, takes that as an offer. A `shrunk` model is for serving only.
     """
     content = {
         **vars(description),
@@ -67,14 +71,15 @@ def begin_model(
         if run is None:  # A checkpoint's folder is made later, and cleaned by its own keeper.
             stack.enter_context(folder.adding(*ENTRIES))
         earlier = parent and parent.follow(TABLES)
-        tables = parameters.begin_save(folder.follow(TABLES), earlier, run is not None)
+        tables = parameters.begin_save(folder.follow(TABLES), earlier, run is not None, shrunk)
         cleaning = stack.pop_all()
 
     def finish() -> None:
         with cleaning:
             tables.finish()
             checksums = {TABLES: Manifest.read(folder.follow(TABLES)).checksum}
-            for name, arrays in (DENSE, dense.parameters), (OPTIMIZER, dense.moments):
+            dense_files = {DENSE: dense.parameters} | ({} if shrunk else {OPTIMIZER: dense.moments})
+            for name, arrays in dense_files.items():
                 folder.write(name, payload := safetensors.numpy.save(arrays))
                 checksums[name] = hashlib.sha256(payload).hexdigest()
             plan = Plan(description.data)
@@ -105,7 +110,7 @@ class SavedModel:
         if not folder.has(MANIFEST):
             cause = f"it has no {MANIFEST}" if folder.files() else "there is no such folder"
             raise InputError(f"{folder} is not a saved model: {cause}")
-        content = FORMAT.read(folder, MANIFEST)
+        self._content = content = FORMAT.read(folder, MANIFEST)
         self.checksum = checksum(content)
         self.description = _description(content, folder)
         #: Over all runs in its lineage.
@@ -113,20 +118,32 @@ class SavedModel:
         #: In a checkpoint, what its run needs to go on.
         self.run: dict[str, Any] | None = content["run"]
         self._updates, self._checksums = content["dense_updates"], content["checksums"]
-        if Manifest.read(self.tables).checksum != self._checksums[TABLES]:
+        self._tables_manifest = Manifest.read(self.tables)
+        if self._tables_manifest.checksum != self._checksums[TABLES]:
             raise InputError(f"{self.tables} holds the tables of another model")
 
     def weights(self) -> dict[str, F32]:
-        return self._arrays(DENSE)
+        return safetensors.numpy.load(self._checked(DENSE))
 
     def dense_state(self) -> DenseState:
-        return DenseState(self.weights(), self._arrays(OPTIMIZER), self._updates)
+        self._tables_manifest.refuse_shrunk(self.folder)
+        moments = safetensors.numpy.load(self._checked(OPTIMIZER))
+        return DenseState(self.weights(), moments, self._updates)
 
-    def _arrays(self, name: str) -> dict[str, F32]:
+    def write_shrunk(self, folder: Folder, shrunk: Shrunk) -> None:
+        checksums = {TABLES: shrink(Snapshot(self.tables), folder.follow(TABLES), shrunk).checksum}
+        for name in DENSE, *map(side_file, range(len(self.description.data.join))):
+            if name in self._checksums:
+                folder.follow(posixpath.dirname(name)).create()
+                folder.write(name, self._checked(name))
+                checksums[name] = self._checksums[name]
+        FORMAT.write(folder, MANIFEST, self._content | {"run": None, "checksums": checksums})
+
+    def _checked(self, name: str) -> bytes:
         payload = self.folder.read(name).tobytes()
         if hashlib.sha256(payload).hexdigest() != self._checksums[name]:
             raise InputError(f"{self.folder}/{name} is damaged or cut off: its checksum differs")
-        return safetensors.numpy.load(payload)
+        return payload
 
 
 def _with_side_tables(spec: DataSpec, content: dict[str, Any], folder: Folder) -> DataSpec:

@@ -8,6 +8,7 @@ import numpy as np
 from slotrain.dataset.features.plan import Plan
 from slotrain.dataset.slots import Slot
 from slotrain.errors import InputError, suggest
+from slotrain.pserver.snapshots.dtypes import decode
 from slotrain.pserver.snapshots.files import Snapshot
 from slotrain.pserver.table.records import CLICKS, LAST_STEP, SHOWS, WEIGHTS, HashRange, hashes_of
 from slotrain.trainer.graph.graph import Graph
@@ -95,12 +96,14 @@ def _model(saved: SavedModel) -> Facts:
     defaults = {field.name: field.default for field in dataclasses.fields(Slot)}
     weight_lists = set(description.data.layout.weight_lists)
     tables = [
-        table.model_dump(exclude={"state_floats", "dtype"}) | {"bytes": table.keys * (8 + 4 * table.width)}
+        table.model_dump(exclude={"state_floats"})
+        | {"dtype": table.row_dtype, "bytes": table.keys * (8 + table.row_bytes)}
         for table in snapshot.manifest.tables
     ]
     return {
         "path": str(saved.folder),
         "kind": "checkpoint" if saved.run else "delta" if snapshot.parent else "model",
+        "shrunk": dict(shrunk) if (shrunk := snapshot.manifest.shrunk) else None,
         "steps": saved.steps,
         "checksum": saved.checksum,
         "settings": description.model,
@@ -136,6 +139,12 @@ def _layers(graph: Graph) -> list[Facts]:
 
 def _row(snapshot: Snapshot, table: int, key: int) -> Facts:
     (hashed,) = hashes_of(np.array([key], np.uint64)).tolist()
+    if not snapshot.has_state():
+        saved = snapshot.manifest.tables[table]
+        for row in decode(snapshot.rows(saved, HashRange(64, hashed)).cells, saved.row_dtype):
+            counts = dict.fromkeys(("shows", "last_step", "clicks"))
+            return {"state": "trained", **counts, "weights": row.tolist()}
+        return {"state": "absent"}
     for waiting in (False, True):
         for cells in snapshot.records(table, waiting, HashRange(64, hashed)).cells:
             floats = cells.view(np.float32).tolist()

@@ -115,7 +115,9 @@ def test_validation_data_guards_even_the_first_update(job, arrive):
     assert summary["rows"]["trained"] == 2 * ROWS
 
 
-def test_a_restart_at_any_point_neither_skips_nor_repeats(job, arrive, tmp_path):
+@pytest.mark.parametrize("shrink", [None, {"dtype": "fp16", "min_shows": 300}])
+def test_a_restart_at_any_point_neither_skips_nor_repeats(job, arrive, tmp_path, shrink):
+    job["follow"]["shrink"] = shrink
     for day in 1, 2, 3:
         arrive(day, flipped=day == 2)
     undisturbed, seen = run_job(job, [f"output={tmp_path / 'undisturbed'}"]), set()

@@ -40,6 +40,14 @@ def test_a_request_spells_a_tables_columns_as_the_table_did(job):
     assert predictor.predict(own).tolist() == scores
 
 
+def test_a_shrunk_model_has_its_side_tables(job, command, tmp_path):
+    run_job(job)
+    (tmp_path / "items.csv").unlink()
+    command("shrink", "run", "-o", "small")
+    rows = [{"item": n} for n in (1, 2, 3)]
+    assert Predictor("small").predict(rows).tolist() == Predictor("run").predict(rows).tolist()
+
+
 def test_an_object_that_lacks_a_tables_column_leaves_it_to_the_table(job, tmp_path):
     lines = (f'{{"click": {int(n == 1)}, "item": {{"id": {n}}}}}\n' for n in (1, 2, 3))
     (tmp_path / "rows").write_text("".join(lines) * 20)

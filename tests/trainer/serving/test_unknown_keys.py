@@ -112,6 +112,18 @@ def test_the_weights_alone_are_enough(model, tmp_path, warned):
     assert warned() == ["item"]
 
 
+@pytest.mark.parametrize(("min_shows", "expected"), [(0, ["item", "user"]), (45, ["item"])])
+def test_a_shrunk_model_knows_which_keys_come_back(
+    model, command, tmp_path, warned, min_shows, expected
+):
+    """Few users have 45 shows, so that most are unknown even in the right column."""
+    command("shrink", model, "-o", tmp_path, "--dtype", "fp16", "--min-shows", min_shows)
+    Predictor(tmp_path).predict(draw(1))
+    assert warned() == []
+    Predictor(tmp_path).predict(swapped(draw(1)))
+    assert sorted(warned()) == expected
+
+
 def test_threads_lose_no_count(model):
     predictor, rows = Predictor(model), draw(1, 1100)
     rows.loc[:99, "user"], rows.loc[:9, "item"] = "new", None
