@@ -28,7 +28,7 @@ from slotrain.trainer.graph.kernel import Floats, Matrix
 TILE_ROWS = 6
 _TILE_VECTORS = 4 if REGISTERS == 32 else 2
 PANEL = _TILE_VECTORS * LANES
-_BLOCK_DEPTH = 512
+BLOCK_DEPTH = 512
 _BLOCK_FLOATS = 128 * 1024
 #: So few rows, unless they need packing, are cheap to read for one panel at a time.
 _FEW_ROWS = 128
@@ -36,7 +36,7 @@ _FEW_ROWS = 128
 STRIP_ROWS = 48
 #: The working memory of any kind of product.
 SCRATCH_FLOATS = 176 * 1024
-assert _BLOCK_FLOATS + STRIP_ROWS * _BLOCK_DEPTH + LANES * PANEL <= SCRATCH_FLOATS
+assert _BLOCK_FLOATS + STRIP_ROWS * BLOCK_DEPTH + LANES * PANEL <= SCRATCH_FLOATS
 
 PAIR, TRIPLE = types.UniTuple(types.int64, 2), types.UniTuple(types.int64, 3)
 
@@ -154,8 +154,12 @@ def tiled_product(
     pack_right: Callable[..., None],
     left_rows: Callable[..., tuple[int, int, int]],
     multiply_add: Callable[..., Any],
+    is_packed: bool = False,
 ) -> Callable[..., None]:
-    """The product, for packing that puts `per_word` steps of the inner axis into each word."""
+    """The product, for packing that puts `per_word` steps of the inner axis into each word.
+
+    With `is_packed`, `b` holds all its panels already, for one block of depth after the other.
+    """
     whole_tile = _tile(_TILE_VECTORS, multiply_add)
     half_tile = _tile(_TILE_VECTORS // 2, multiply_add)
 
@@ -175,8 +179,8 @@ def tiled_product(
         inner = a.shape[0] if a_transposed else a.shape[1]
         panels = address_of(scratch)
         strip = panels + (_BLOCK_FLOATS + LANES * PANEL) * FLOAT_BYTES
-        for k in range(0, max(inner, 1), _BLOCK_DEPTH * per_word):
-            depth = min(_BLOCK_DEPTH * per_word, inner - k)
+        for k in range(0, max(inner, 1), BLOCK_DEPTH * per_word):
+            depth = min(BLOCK_DEPTH * per_word, inner - k)
             lines = -(-depth // per_word)
             floor = np.float32(0.0 if relu and k + depth == inner else -np.inf)
             block_columns = _BLOCK_FLOATS // max(lines, 1) // PANEL * PANEL
@@ -184,9 +188,12 @@ def tiled_product(
                 block_columns = PANEL
             for block in range(0, columns, block_columns):
                 block_end = min(block + block_columns, columns)
-                corner = block * b.shape[1] + k if b_transposed else k * b.shape[1] + block
-                right = address_of(b) + corner * FLOAT_BYTES
-                pack_right(panels, right, b.shape[1], depth, block_end - block, b_transposed)
+                if is_packed:
+                    panels = address_of(b) + (k * b.shape[1] + block * depth) * FLOAT_BYTES
+                else:
+                    corner = block * b.shape[1] + k if b_transposed else k * b.shape[1] + block
+                    right = address_of(b) + corner * FLOAT_BYTES
+                    pack_right(panels, right, b.shape[1], depth, block_end - block, b_transposed)
                 for i in range(0, rows, TILE_ROWS):
                     left = left_rows(strip, a, i, k, depth, a_transposed)
                     for j in range(block, block_end, PANEL):
@@ -206,3 +213,4 @@ def tiled_product(
 
 
 gemm = tiled_product(1, _pack_right, _left_rows, Vectors.multiply_add)
+packed_gemm = tiled_product(1, _pack_right, _left_rows, Vectors.multiply_add, is_packed=True)

@@ -234,10 +234,12 @@ def skipping_product(
     widths: tuple[int, int, int],
     density_max: float,
     always_packs: bool,
+    has_panels: bool = False,
 ) -> Callable[..., bool]:
     """The product, where `pack_left` and `pack_right` leave the factors as `terms` reads them.
 
-    `widths` are in vectors: a whole panel's, and two that fit the last one better.
+    `widths` are in vectors: a whole panel's, and two that fit the last one better. With
+    `has_panels`, `b` holds them already, each through its whole depth.
     """
     whole_rows, short_rows, shortest_rows = (_rows(width, terms) for width in widths)
     whole, short, shortest = (width * LANES for width in widths)
@@ -256,7 +258,7 @@ def skipping_product(
         """Multiply, unless a dense product would be faster. Returns whether it did."""
         rows, columns = out.shape
         inner = a.shape[0] if a_transposed else a.shape[1]
-        if min(rows, columns) < _ROWS_MIN or inner < DEPTH:
+        if rows < (1 if has_panels else _ROWS_MIN) or columns < _ROWS_MIN or inner < DEPTH:
             return False
         density = _density(a)
         # A weight's gradient keeps its form when transposed, so either factor may be sparse.
@@ -285,8 +287,11 @@ def skipping_product(
                     left = pack_left(strip, source, stride, height, depth, a_transposed)
                     for j in range(first, end, whole):
                         width = min(whole, columns - j)
-                        source, stride, _, _ = _block(b, j, k, width, not b_transposed)
-                        pack_right(panel, source, stride, width, depth, b_transposed)
+                        if has_panels:
+                            panel = address_of(b) + (j * inner + k * LINE) * FLOAT_BYTES
+                        else:
+                            source, stride, _, _ = _block(b, j, k, width, not b_transposed)
+                            pack_right(panel, source, stride, width, depth, b_transposed)
                         for lane in range(j, j if k else j + whole, LANES):
                             source = address_of(bias) + lane * FLOAT_BYTES
                             to = (lane - j) * FLOAT_BYTES
@@ -306,6 +311,8 @@ def skipping_product(
                         a_ahead = _block(a, i, next_k, next_rows, a_transposed)
                         next_width = min(whole, columns - next_j)
                         b_ahead = _block(b, next_j, next_k, next_width, not b_transposed)
+                        if has_panels:
+                            b_ahead = panel + depth * LINE * FLOAT_BYTES, DEPTH, DEPTH * DEPTH, LINE
                         if width > short:
                             whole_rows(size, left, panel, start, target, floor, a_ahead, b_ahead)
                         elif width > shortest:
@@ -320,4 +327,6 @@ def skipping_product(
     return product
 
 
-sparse_gemm = skipping_product(_FloatTerms, _pack_left, _pack_right, (8, 6, 2), _DENSITY_MAX, False)
+_IN_FLOATS = _FloatTerms, _pack_left, _pack_right, (8, 6, 2), _DENSITY_MAX, False
+sparse_gemm = skipping_product(*_IN_FLOATS)
+packed_sparse_gemm = skipping_product(*_IN_FLOATS, has_panels=True)

@@ -21,9 +21,10 @@ from slotrain.errors import InputError, SlotrainError
 from slotrain.trainer.export.check import check_export
 from slotrain.trainer.export.network import OnnxNetwork, to_onnx
 from slotrain.trainer.network.saved import SavedModel, side_file
-from slotrain.trainer.serving.loaded import LoadedModel, scoring_spec
+from slotrain.trainer.serving.fetching import scoring_spec
+from slotrain.trainer.serving.loaded import LoadedModel
 from slotrain.trainer.serving.request_names import input_name
-from slotrain.trainer.serving.rows import input_slots, slot_text_rules, text_rules
+from slotrain.trainer.serving.table_reader import input_slots, slot_text_rules, text_rules
 
 MANIFEST, NETWORK = "manifest.json", "model.onnx"
 FORMAT = "slotrain-export"

@@ -17,8 +17,10 @@ class Op:
 
     registry: ClassVar[dict[str, type["Op"]]] = {}
 
-    def __init_subclass__(cls) -> None:
-        Op.registry[cls.__name__] = cls
+    def __init_subclass__(cls, saved: bool = True) -> None:
+        """One that is not `saved` appears only in graphs that are rewritten for scoring."""
+        if saved:
+            Op.registry[cls.__name__] = cls
 
     def __str__(self) -> str:
         """The name by which a model function knows the op."""

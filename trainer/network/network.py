@@ -1,6 +1,7 @@
 """A model on a device: its dense parameters, and the programs that train and score with them."""
 
 import contextlib
+import copy
 import math
 import zlib
 from collections.abc import Iterable, Mapping
@@ -73,6 +74,12 @@ class Network:
         with self.on_host():
             for name, value in values.items():
                 self.parameters[name][...] = value
+
+    def rewritten(self, graph: Graph, layout: Layout) -> "Network":
+        """The same weights, for another graph of the same parameters."""
+        other = copy.copy(self)
+        other.graph, other.layout = graph, layout
+        return other
 
     def on_host(self) -> contextlib.AbstractContextManager[None]:
         """Within it, the arrays that programs `keep` may be read and written."""

@@ -36,9 +36,10 @@ class Scorer:
         """By label: [rows, outputs]."""
         self._stage.load(batch)
         self._store.exchange(None, Pull(self._stage.keys, self._stage.rows, training=False)).wait()
-        self._counts = self._stage.count_unseen()
+        #: What `count_unseen` gave for the last batch.
+        self.counts = self._stage.count_unseen()
         if self._on_keys:
-            self._on_keys(batch.rows, self._counts)
+            self._on_keys(batch.rows, self.counts)
         self.forward.run(self._stage)
         return {
             label: logits + np.float32(self._shifts.get(label, 0.0))
@@ -50,6 +51,6 @@ class Scorer:
         for batch in batches:
             logits = self.logits(batch)
             metrics.add(batch, logits, self.forward.loss() if self._loss and batch.rows else None)
-            metrics.keys += int(self._counts[KEYS].sum())
-            metrics.unseen_keys += int(self._counts[UNSEEN].sum())
+            metrics.keys += int(self.counts[KEYS].sum())
+            metrics.unseen_keys += int(self.counts[UNSEEN].sum())
         return metrics

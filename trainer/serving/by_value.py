@@ -16,7 +16,7 @@ from slotrain.dataset.spec import DataSpec
 from slotrain.trainer.metrics.labels import LabelMetrics, Report
 from slotrain.trainer.metrics.metrics import EXACT_BINS, grouping_slot
 from slotrain.trainer.serving.loaded import LoadedModel
-from slotrain.trainer.serving.rows import text_rules
+from slotrain.trainer.serving.table_reader import text_rules
 
 
 class ByValue:

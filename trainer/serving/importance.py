@@ -11,8 +11,8 @@ from slotrain.trainer.metrics.grouped import grouped_auc
 from slotrain.trainer.metrics.labels import LabelMetrics, Report
 from slotrain.trainer.network.scoring import SCORING_ROWS
 from slotrain.trainer.serving.loaded import LoadedModel
-from slotrain.trainer.serving.rows import input_slots
 from slotrain.trainer.serving.swapping import Swapper
+from slotrain.trainer.serving.table_reader import input_slots
 
 SAMPLE_ROWS = 200_000
 

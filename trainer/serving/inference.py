@@ -20,8 +20,9 @@ from slotrain.trainer.metrics.metrics import Measuring
 from slotrain.trainer.network.saved import SavedModel
 from slotrain.trainer.network.scoring import SCORING_ROWS
 from slotrain.trainer.serving.by_value import ByValue
+from slotrain.trainer.serving.fetching import scoring_spec
 from slotrain.trainer.serving.importance import Importance, Watch
-from slotrain.trainer.serving.loaded import LoadedModel, scoring_spec
+from slotrain.trainer.serving.loaded import LoadedModel
 
 log = logging.getLogger(__name__)
 

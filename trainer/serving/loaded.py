@@ -1,75 +1,72 @@
 """A saved model in memory, whose scores never change. Any number of threads may share one."""
 
-import dataclasses
 import functools
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from slotrain._native import F32, F64
+from slotrain._native import F64
 from slotrain.dataset.batch import Batch
-from slotrain.dataset.slots import Slot
+from slotrain.dataset.slots import Layout, Slot
 from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError
 from slotrain.pserver.snapshots.saved_tables import SavedTables
 from slotrain.trainer.metrics.labels import by_score_name, scores
 from slotrain.trainer.network.network import Network
 from slotrain.trainer.network.saved import Description, SavedModel
-from slotrain.trainer.network.scoring import SCORING_ROWS, Scorer
-from slotrain.trainer.ops.columns import ReadSlots
-from slotrain.trainer.ops.lookup import Lookup, SequenceMask
-from slotrain.trainer.serving.rows import input_slots
+from slotrain.trainer.network.scoring import Scorer
+from slotrain.trainer.ops.packed_fc import PackedFc
+from slotrain.trainer.serving.fetching import fetched_graph
+from slotrain.trainer.serving.request_scorer import RequestScorer
+from slotrain.trainer.serving.rewriting import Rewriter
 from slotrain.trainer.serving.unknown_keys import UnknownKeys
 
-
-def scoring_spec(description: Description) -> DataSpec:
-    """The model's data, with the inputs skipped that no score depends on."""
-    spec, graph = description.data, description.graph
-    inputs = {slot.name for slot in input_slots(spec)}
-    idle = set(inputs)
-    for index in graph.needed_for(graph.logits.values()):
-        match graph.nodes[index].op:
-            case Lookup(slots=names) | ReadSlots(names=names):
-                idle -= set(names)
-            case SequenceMask(slot=name):
-                idle.discard(name)
-    if idle == inputs:  # rows with no columns could not be counted
-        return spec
-    slots = (dataclasses.replace(s, kind="skip") if s.name in idle else s for s in spec.slots)
-    return spec.model_copy(update={"slots": tuple(slots)})
+_SCORERS_KEPT = 16
 
 
 class LoadedModel:
     def __init__(
-        self, saved: SavedModel, spec: DataSpec | None = None, earlier: "LoadedModel | None" = None
+        self,
+        saved: SavedModel,
+        spec: DataSpec | None = None,
+        earlier: "LoadedModel | None" = None,
+        packs: bool = False,
     ) -> None:
-        """It scores batches of `spec`, or of the saved one. It may be a delta of `earlier`."""
-        self.saved, self.spec = saved, spec or saved.description.data
+        """It scores batches of `spec`, or of the saved one. It may be a delta of `earlier`.
+
+        With `packs` its weights are packed once, which pays where batches are small.
+        """
+        description = saved.description
+        self.saved, self.spec = saved, spec or description.data
         self.tables: SavedTables = (
             earlier.tables.followed_by(saved.tables) if earlier else SavedTables(saved.tables)
         )
-        self.network = Network(saved.description.graph, self.spec.layout_for("predict"), seed=0)
+        self.network = Network(description.graph, self.spec.layout_for("predict"), seed=0)
         self.network.assign(saved.weights())
         self.unknown_keys: UnknownKeys = UnknownKeys(
             self.network, self.tables, earlier.unknown_keys if earlier else None
         )
-        #: A scorer has buffers, so each call in progress takes one to itself.
-        self._idle = deque([self.scorer(counted=True)])
+        self._labels = by_score_name(description.data.layout.labels, description.graph.logits)
+        # A bound method would make a cycle, which keeps a replaced model in memory.
+        parts = description, self.network, self.tables, self.unknown_keys, {} if packs else None
+        self._scorer_for = functools.lru_cache(_SCORERS_KEPT)(
+            functools.partial(_request_scorer, *parts)
+        )
 
     def scorer(self, fetch: Iterable[int] = (), counted: bool = False) -> Scorer:
         """With `counted`, its keys go into `unknown_keys`."""
         shifts, on_keys = self.saved.description.logit_shifts, self.unknown_keys.add
         return Scorer(self.network, self.tables, shifts, fetch, on_keys if counted else None)
 
-    @functools.cached_property
+    @property
     def outputs(self) -> dict[str, Slot]:
         """The labels that the model scores, by the name of their scores."""
-        description = self.saved.description
-        labels = by_score_name(description.data.layout.labels, description.graph.logits)
-        if not labels:
+        if not self._labels:
             raise InputError(f"{self.saved.folder} gives no logits, so there is nothing to predict")
-        return labels
+        return self._labels
 
     def columns(self) -> list[str]:
         """The names of the columns of `scores`: one for each label, or for each of its classes."""
@@ -83,23 +80,34 @@ class LoadedModel:
             raise InputError(f"two labels would both have a column named {name}")
         return columns
 
-    def logits(self, batch: Batch) -> dict[str, F32]:
-        """By label: [rows, outputs]."""
-        try:
-            scorer = self._idle.pop()
-        except IndexError:
-            scorer = self.scorer(counted=True)
-        logits = _in_parts(scorer, batch) if batch.rows > SCORING_ROWS else scorer.logits(batch)
-        self._idle.append(scorer)
-        return logits
+    def results(
+        self, batch: Batch, fetch: tuple[str, ...] | None = None, context: Batch | None = None
+    ) -> dict[str, NDArray[Any]]:
+        """By name, each score as [rows, outputs], and each tensor."""
+        shared = tuple(context.layout.places) if context else ()
+        scorer = self._scorer_for(fetch, tuple(batch.layout.places), shared)
+        logits, found = scorer.run(batch, context)
+        labels = (own for own in self._labels.items() if own[1].name in logits)
+        return {name: scores(label, logits[label.name]) for name, label in labels} | found
 
-    def scores(self, batch: Batch) -> F64:
-        logits = self.logits(batch)
-        columns = [scores(label, logits[label.name]) for label in self.outputs.values()]
+    def scores(self, batch: Batch, context: Batch | None = None) -> F64:
+        columns = list(self.results(batch, None, context).values())
         return columns[0] if len(columns) == 1 else np.hstack(columns)
 
 
-def _in_parts(scorer: Scorer, batch: Batch) -> dict[str, F32]:
-    starts = range(0, batch.rows, SCORING_ROWS)
-    parts = [scorer.logits(batch.slice(at, min(at + SCORING_ROWS, batch.rows))) for at in starts]
-    return {label: np.concatenate([part[label] for part in parts]) for label in parts[0]}
+def _request_scorer(
+    description: Description,
+    network: Network,
+    tables: SavedTables,
+    unknown_keys: UnknownKeys,
+    packed: dict[tuple[str, bool], PackedFc] | None,
+    fetch: tuple[str, ...] | None,
+    own: tuple[str, ...],
+    shared: tuple[str, ...],
+) -> RequestScorer:
+    """For batches of the slots `own`, beside one row of those in `shared`."""
+    layout, weights = description.data.layout, None if packed is None else network.parameters
+    graph = Rewriter(fetched_graph(description, fetch), layout, shared, weights, packed).graph
+    sides = [Layout([layout.by_name[name] for name in names]) for names in (own, shared)]
+    shifts, context = description.logit_shifts, sides[1] if shared else None
+    return RequestScorer(network, graph, sides[0], context, tables, shifts, unknown_keys.add)

@@ -2,20 +2,14 @@
 
 import os
 import threading
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, overload
 
-import numpy as np
+from numpy.typing import NDArray
 
 from slotrain._native import F64
 from slotrain.trainer.network.saved import SavedModel
-from slotrain.trainer.serving.loaded import LoadedModel, scoring_spec
-from slotrain.trainer.serving.rows import RowReader, input_slots
-
-
-class _Version(NamedTuple):
-    model: LoadedModel
-    reader: RowReader
-    columns: list[str]
+from slotrain.trainer.serving.version import Version
 
 
 class Predictor:
@@ -25,13 +19,13 @@ class Predictor:
     """
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
-        self._version = _open(SavedModel(model), None)
+        self._version = Version(SavedModel(model), None)
         self._updating = threading.Lock()
 
     @property
     def inputs(self) -> list[str]:
         """The names that each row must have."""
-        return list(dict.fromkeys(self._version.reader.names))
+        return list(dict.fromkeys(self._version.reader(None).names))
 
     @property
     def outputs(self) -> list[str]:
@@ -46,19 +40,36 @@ class Predictor:
     @property
     def unmatched_keys(self) -> int:
         """The keys for which a side table had no row, since the last `update`."""
-        return self._version.reader.unmatched
+        return self._version.unmatched.count
 
-    def predict(self, rows: Any) -> F64:
+    @overload
+    def predict(
+        self, rows: Any, *, context: Mapping[str, Any] | None = None, fetch: None = None
+    ) -> F64: ...
+
+    @overload
+    def predict(
+        self, rows: Any, *, context: Mapping[str, Any] | None = None, fetch: Sequence[str]
+    ) -> dict[str, NDArray[Any]]: ...
+
+    def predict(
+        self,
+        rows: Any,
+        *,
+        context: Mapping[str, Any] | None = None,
+        fetch: Sequence[str] | None = None,
+    ) -> F64 | dict[str, NDArray[Any]]:
         """Score a list of dicts, one dict, an Arrow table, or a pandas or Polars data frame.
 
         The result has a score for each row, or is [rows, outputs] where there are several outputs.
         A bad row is an `InputError`, which names it by its place from 0.
+
+        The values in `context` hold for every row. With `fetch`, the result is a dict of those
+        named tensors and scores, and the rows need only the slots that they depend on.
         """
-        model, reader, columns = self._version
-        parts = list(map(model.scores, reader.batches(rows))) or [np.empty((0, len(columns)))]
-        model.unknown_keys.review_if_due()
-        scores = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return scores[:, 0] if len(columns) == 1 else scores
+        if fetch is None:
+            return self._version.scores(rows, context)
+        return self._version.fetch(rows, context, fetch)
 
     def update(self, model: str | os.PathLike[str]) -> None:
         """Move on to a delta of the model in use, or to any full model.
@@ -66,13 +77,4 @@ class Predictor:
         Calls in progress finish with the old model. After an `InputError` it stays in use.
         """
         with self._updating:
-            self._version = _open(SavedModel(model), self._version.model)
-
-
-def _open(saved: SavedModel, earlier: LoadedModel | None) -> _Version:
-    model = LoadedModel(saved, scoring_spec(saved.description), earlier)
-    reader = RowReader(model.spec, input_slots(model.spec), model.unknown_keys.has_row)
-    # Loads the kernels, which the first request would otherwise wait for.
-    for batch in reader.batches(dict.fromkeys(reader.names)):
-        model.scores(batch)
-    return _Version(model, reader, model.columns())
+            self._version = Version(SavedModel(model), self._version.model)

@@ -1,7 +1,7 @@
 """The names under which a caller gives raw values."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from slotrain.dataset.features.plan import Plan
 from slotrain.dataset.slots import Slot
@@ -31,6 +31,7 @@ class RequestNames:
         for slot in reading_spec(plan, plan.joined).wanted_for("predict"):
             self.slots.setdefault(input_name(plan, slot), []).append(slot)
         self.required = self._needed(())
+        self._keys = {slot.name: lookup.key for lookup in plan.lookups for slot in lookup.slots}
         renamed = [
             slot
             for slot in plan.spec.slots
@@ -51,22 +52,44 @@ class RequestNames:
         slots = reading_spec(self._plan, own).wanted_for("predict")
         return list(dict.fromkeys(input_name(self._plan, slot) for slot in slots))
 
-    def match(self, given: Sequence[str], place: str, remedy: str = "") -> dict[str, str]:
-        """For each column to read, which of the given names has it."""
-        counts = Counter(given)
-        found = {column: name for name, column in self._aliases.items() if counts[name]}
-        found |= {column: column for column in self.slots if counts[column]}
+    def columns_behind(self, name: str) -> set[str]:
+        """All that may have a part in a slot's values."""
+        plan = self._plan
+        if name in plan.parts:
+            return set().union(*map(self.columns_behind, plan.parts[name]))
+        slot, key = plan.slots[name], self._keys.get(name)
+        read = [slot, slot.weight_list] if slot.weights else [slot]
+        columns = {input_name(plan, own) for own in read}
+        return columns | self.columns_behind(key) if key else columns
+
+    def find(self, given: Collection[str], place: str = "the context") -> dict[str, str]:
+        """For each column that is given, which of the names has it."""
+        found = {column: name for name, column in self._aliases.items() if name in given}
+        found |= {column: column for column in self.slots if column in given}
         for name, column in self._unclear.items():
-            if counts[name] and column not in found:
+            if name in given and column not in found:
                 raise InputError(
                     f"{place} has {name}, which is computed; give its raw value as {column}, or"
                     " leave it to the side table"
                 )
-        for column in self._needed(self._plan.joined.intersection(found)):
+        return found
+
+    def match(
+        self, given: Collection[str], place: str, context: Collection[str] = (), remedy: str = ""
+    ) -> dict[str, str]:
+        """As `find`, for rows that must have all that the names in `context` leave out."""
+        counts = Counter(given)
+        found, shared = self.find(counts, place), self.find(context)
+        for column in found.keys() & shared.keys():
+            raise InputError(f"{place} and the context both have {column}; give it in one of them")
+        for column in self._needed(self._plan.joined.intersection(found | shared)):
+            if column in shared:
+                continue
             if column not in found:
                 slot = self.slots[column][0].name
                 wanted = f"the slot {column}" if column == slot else f"{column}, for {slot}"
-                spare = [other for other in counts if other not in found.values()]
+                used = {*found.values(), *shared.values()}
+                spare = [other for other in (*counts, *context) if other not in used]
                 advice = f"; among its other names, {suggest(column, spare)}" if spare else ""
                 raise InputError(f"{place} lacks {wanted}{remedy}{advice}")
             if counts[name := found[column]] > 1:

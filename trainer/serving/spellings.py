@@ -36,8 +36,9 @@ class Speller:
     """For one slot. Any number of threads may share one."""
 
     def __init__(self, slot: Slot, from_csv: bool, has_row: Callable[[Slot, int], bool]) -> None:
-        self._slot, self._from_csv, self._has_row = slot, from_csv, has_row
-        self._known = functools.lru_cache(_TEXTS_KEPT)(self._find)
+        self._slot, self._from_csv = slot, from_csv
+        # A bound method would make a cycle, which keeps a replaced model's tables in memory.
+        self._known = functools.lru_cache(_TEXTS_KEPT)(functools.partial(_find, slot, has_row))
 
     def column(self, column: Any) -> Any:
         values, offsets = flattened(column)
@@ -65,9 +66,9 @@ class Speller:
             )
         return _spellings(written)[0]
 
-    def _find(self, written: str) -> str | None:
-        texts = _spellings(written)
-        return next((text for text in texts if self._has_row(self._slot, key_of_text(text))), None)
+
+def _find(slot: Slot, has_row: Callable[[Slot, int], bool], written: str) -> str | None:
+    return next((text for text in _spellings(written) if has_row(slot, key_of_text(text))), None)
 
 
 def _spellings(written: str) -> list[str]:

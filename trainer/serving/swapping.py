@@ -7,7 +7,6 @@ such a sum. So the keys are looked up once, and only the layers after those sums
 
 import abc
 import dataclasses
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -18,14 +17,14 @@ from slotrain.dataset.slots import Layout
 from slotrain.trainer.graph.graph import Graph, Node
 from slotrain.trainer.graph.plan import Plan
 from slotrain.trainer.network.network import Computation, Network
-from slotrain.trainer.ops.columns import Concat, ReadSlots, Reshape
+from slotrain.trainer.ops.columns import Concat, ReadSlots
 from slotrain.trainer.ops.fc import Fc
 from slotrain.trainer.ops.fm import Fm
-from slotrain.trainer.ops.lookup import Lookup, SequenceMask
+from slotrain.trainer.ops.lookup import Lookup
 from slotrain.trainer.ops.parameter import ReadParameter
 from slotrain.trainer.ops.reduce import Reduce
-from slotrain.trainer.ops.take import Take
 from slotrain.trainer.serving.loaded import LoadedModel
+from slotrain.trainer.serving.rewriting import arranged, slot_places, slots_read
 
 
 class _Entry:
@@ -178,22 +177,11 @@ def _owners(graph: Graph, layout: Layout, names: Sequence[str]) -> dict[int, I64
         op, inputs = node.op, [owners[source] for source in node.inputs if source in owners]
         if len(inputs) < len(node.inputs):
             continue
-        if isinstance(op, Lookup | SequenceMask):
-            slots = op.slots if isinstance(op, Lookup) else [op.slot]
-            size = math.prod(node.shape) // max(len(slots), 1)
-            found = np.repeat([numbers[name] for name in slots], size)
-        elif isinstance(op, ReadSlots):
-            widths = np.array([layout.by_name[name].width for name in op.names], np.int64)
-            found = np.repeat([numbers[name] for name in op.names], widths)
-        elif isinstance(op, Concat):
-            found = np.concatenate(inputs, op.axis)
-        elif isinstance(op, Take):
-            found = inputs[0].ravel()[list(op.columns)]
-        elif isinstance(op, Reshape):
-            found = inputs[0]
-        else:
-            continue
-        owners[index] = found.astype(np.int64).reshape(node.shape)
+        if slots_read(op) or isinstance(op, Lookup | ReadSlots):
+            own = np.array([numbers[name] for name in slots_read(op)], np.int64)
+            owners[index] = own[slot_places(node, layout)].reshape(node.shape)
+        elif (moved := arranged(node, inputs)) is not None:
+            owners[index] = moved
     return owners
 
 

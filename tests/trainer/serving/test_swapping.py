@@ -17,8 +17,8 @@ from slotrain.trainer.ops.fc import Fc
 from slotrain.trainer.ops.fm import Fm
 from slotrain.trainer.serving.inference import Inference
 from slotrain.trainer.serving.loaded import LoadedModel
-from slotrain.trainer.serving.rows import input_slots
 from slotrain.trainer.serving.swapping import Swapper
+from slotrain.trainer.serving.table_reader import input_slots
 
 OWN_MODELS = """
 from slotrain import nn
@@ -64,7 +64,7 @@ def test_a_swap_gives_the_logits_of_the_whole_model(shop, tmp_path, name):
         batch, donor = rows.slice(start, stop), rows.slice(start + 250, stop + 250)
         swaps = [[], *([slot] for slot in names)]
         for slots, logits in zip(swaps, swapper.logits(batch, donor), strict=True):
-            expected = model.logits(with_slots_of(batch, donor, slots))["click"]
+            expected = model.scorer().logits(with_slots_of(batch, donor, slots))["click"]
             np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=1e-5, err_msg=str(slots))
     if name in SUMMING:
         plan, nodes = swapper._later.plan, model.network.graph.nodes
@@ -91,7 +91,7 @@ def test_importance_equals_its_twin(shop, tmp_path, monkeypatch, label, measure)
 
     def measured(*shuffled):
         metrics, batch = LabelMetrics(model.outputs["score"], EXACT_BINS), rows
-        logits = model.logits(with_slots_of(batch, donor, shuffled))["click"]
+        logits = model.scorer().logits(with_slots_of(batch, donor, shuffled))["click"]
         metrics.add(logits, batch.labels[:, 0].copy(), weights_of(batch))
         return metrics.report()[measure] * (-1 if measure == "rmse" else 1)
 
