@@ -129,7 +129,7 @@ def test_the_ops_above_use_every_kernel_of_the_plans():
     graphs = (traced(function, LAYOUT) for function in PIECES.values())
     plans = (Plan(graph, LAYOUT, [out], training=True) for graph, out in graphs)
     used = {call.kernel.name for plan in plans for call in plan.calls}
-    assert set(KERNELS) - used == {"adam", "sgd", "clip", "matmul_bf16"}
+    assert set(KERNELS) - used == {"adam", "sgd", "clip", "matmul_bf16", "matmul_packed"}
 
 
 @pytest.mark.parametrize("flags", range(8))

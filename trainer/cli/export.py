@@ -12,6 +12,7 @@ def export(
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")
     ],
+    fetch: options.Fetch = None,
 ) -> None:
     """Write a model as ONNX and Parquet, for serving without slotrain."""
     if not (find_spec("onnx") and find_spec("onnxruntime")):
@@ -19,5 +20,6 @@ def export(
     from slotrain.trainer.export.folder import export_model
 
     with terminal.noting_compilation():
-        difference = export_model(model, output)
-    terminal.say(f"wrote {output}; its scores are within {difference:.1e} of the trainer's")
+        difference = export_model(model, output, fetch)
+    results = "outputs" if fetch else "scores"
+    terminal.say(f"wrote {output}; its {results} are within {difference:.1e} of the trainer's")

@@ -26,6 +26,12 @@ MaxBadLines: TypeAlias = Annotated[
 PipeCommand: TypeAlias = Annotated[
     str | None, typer.Option(help="A filter in place of the model's own. `cat` is none.")
 ]
+Fetch: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME", help="Give this named tensor or score, in place of all scores. Repeatable."
+    ),
+]
 AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

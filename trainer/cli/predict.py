@@ -16,6 +16,7 @@ def predict(
     ],
     max_bad_lines: options.MaxBadLines = 0,
     pipe_command: options.PipeCommand = None,
+    fetch: options.Fetch = None,
 ) -> None:
     """Score files with a saved model: the id slots and a score for each row, in input order."""
     from slotrain.trainer.serving.inference import Inference
@@ -23,5 +24,5 @@ def predict(
 
     with terminal.noting_compilation():
         inference = Inference(model, files, max_bad_lines, pipe_command)
-        rows = write_scores(inference.predict(), output, inference.paths)
-    terminal.say(f"wrote {rows:,} scores to {output}")
+        rows = write_scores(inference.predict(fetch), output, inference.paths)
+    terminal.say(f"wrote {rows:,} {'rows' if fetch else 'scores'} to {output}")

@@ -1,7 +1,8 @@
 """Scores made-up rows from an export's files, and holds the result to the trainer's."""
 
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ import pyarrow.parquet as pq
 from slotrain._native import F32, F64, U64
 from slotrain.dataset.batch import Batch, Ragged, offsets_of
 from slotrain.dataset.formats.scaling import Scaling
+from slotrain.dataset.slots import Slot
 from slotrain.errors import SlotrainError
+from slotrain.trainer.serving.fetching import Fetch
 from slotrain.trainer.serving.loaded import LoadedModel
 
 #: Relative, for a predicted number above 1.
@@ -21,7 +24,9 @@ _ROWS = 256
 _KEYS_MAX = 3
 
 
-def check_export(model: LoadedModel, folder: Path, manifest: Mapping[str, Any]) -> float:
+def check_export(
+    model: LoadedModel, folder: Path, manifest: Mapping[str, Any], fetch: Fetch
+) -> float:
     """Returns the largest difference."""
     tables = {name: _first_rows(folder, entry) for name, entry in manifest["tables"].items()}
     batch = _made_up_rows(model, tables)
@@ -31,13 +36,17 @@ def check_export(model: LoadedModel, folder: Path, manifest: Mapping[str, Any]) 
     }
     network = str(folder / manifest["network"])
     session = onnxruntime.InferenceSession(network, providers=["CPUExecutionProvider"])
-    exported, expected = np.hstack(session.run(None, inputs)), model.scores(batch)
+    results, names = model.results(batch, fetch), [entry["name"] for entry in manifest["outputs"]]
+    exported, expected = (
+        np.hstack([values.reshape(_ROWS, -1) for values in own])
+        for own in (session.run(names, inputs), map(results.__getitem__, names))
+    )
     # A model may have no answer for a made-up row, such as the log of a negative number.
     known = np.isfinite(expected)
     if not known.any():
         raise SlotrainError("the export cannot be checked: none of the model's scores is finite")
     # Undoing a label's transform magnifies the rounding of its logit, and rounds again.
-    scaled = [_scaled(model, scores)[known] for scores in (exported, expected)]
+    scaled = [_scaled(model, manifest["outputs"], scores)[known] for scores in (exported, expected)]
     differences = _differences(exported[known], expected[known]), _differences(*scaled)
     difference = float(np.minimum(*differences).max())
     if not difference <= TOLERANCE:
@@ -52,8 +61,13 @@ def _differences(actual: F64, expected: F64) -> Any:
     return np.abs(actual - expected) / np.maximum(np.abs(expected), 1)
 
 
-def _scaled(model: LoadedModel, scores: F64) -> F64:
-    labels = [label for label in model.outputs.values() for _ in range(label.classes or 1)]
+def _scaled(model: LoadedModel, outputs: Iterable[Mapping[str, Any]], scores: F64) -> F64:
+    slots, plain = model.saved.description.data.layout.by_name, Slot("tensor", "dense")
+    labels = [
+        slots.get(entry["label"], plain)
+        for entry in outputs
+        for _ in range(math.prod(entry["shape"][1:]))
+    ]
     scaled: Any = scores.astype(np.float64)
     Scaling(labels).apply(scaled)
     # log1p makes 0 of all negative scores, whose differences would then go unseen.
@@ -77,7 +91,8 @@ def _made_up_rows(model: LoadedModel, tables: Mapping[str, tuple[U64, F32]]) -> 
     keys = random.integers(0, 2**64, offsets[-1], np.uint64)
     samples: dict[str, list[U64]] = {}
     for table in description.graph.tables:
-        if table.key_space in layout.key_spaces and len(sample := tables[table.name][0]):
+        is_read = table.key_space in layout.key_spaces and table.name in tables
+        if is_read and len(sample := tables[table.name][0]):
             samples.setdefault(table.key_space, []).append(sample)
     starts = offsets[:-1].reshape(lengths.shape)
     for space, own in samples.items():

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from slotrain.errors import InputError, SlotrainError
 from slotrain.trainer.export.check import check_export
 from slotrain.trainer.export.network import OnnxNetwork, to_onnx
 from slotrain.trainer.network.saved import SavedModel, side_file
-from slotrain.trainer.serving.fetching import scoring_spec
+from slotrain.trainer.serving.fetching import as_fetch, scoring_spec
 from slotrain.trainer.serving.loaded import LoadedModel
 from slotrain.trainer.serving.request_names import input_name
 from slotrain.trainer.serving.table_reader import input_slots, slot_text_rules, text_rules
@@ -67,20 +67,22 @@ _TEXT_KEY_RULE = {
 _DECIMAL_KEY_RULE = {"trim": "", "integer": "[-+]?[0-9]+", "otherwise": "an error"}
 
 
-def export_model(model: str, place: str) -> float:
+def export_model(model: str, place: str, names: Sequence[str] | None = None) -> float:
     """Returns the largest difference that the check found between its scores and the trainer's."""
     if is_url(place):
         raise InputError(f"cannot write {place}: an export goes to a folder on this machine")
-    saved = SavedModel(model)
-    loaded = LoadedModel(saved, scoring_spec(saved.description))
-    network = to_onnx(loaded)
+    saved, fetch = SavedModel(model), as_fetch(names)
+    loaded = LoadedModel(saved, scoring_spec(saved.description, fetch))
+    network = to_onnx(loaded, fetch)
+    used = {name for entry in network.inputs for name in entry.get("tables", ())}
     with _whole_or_nothing(Path(place).expanduser().resolve()) as folder:
         (folder / NETWORK).write_bytes(network.content)
         plan = Plan(loaded.spec)
-        manifest = _manifest(loaded, plan, network) | {"tables": _write_tables(loaded, folder)}
+        manifest = _manifest(loaded, plan, network)
+        manifest["tables"] = _write_tables(loaded, folder, used if fetch else None)
         manifest["side_tables"] = _write_side_tables(plan, folder)
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-        return check_export(loaded, folder, json.loads((folder / MANIFEST).read_bytes()))
+        return check_export(loaded, folder, json.loads((folder / MANIFEST).read_bytes()), fetch)
 
 
 def _manifest(model: LoadedModel, plan: Plan, network: OnnxNetwork) -> dict[str, Any]:
@@ -147,11 +149,13 @@ def _write_side_tables(plan: Plan, folder: Path) -> list[dict[str, Any]]:
     return entries
 
 
-def _write_tables(model: LoadedModel, folder: Path) -> dict[str, Any]:
+def _write_tables(model: LoadedModel, folder: Path, only: set[str] | None) -> dict[str, Any]:
     """Files are numbered, since a table's name is the user's text."""
     (folder / "tables").mkdir()
     entries = {}
     for number, table in enumerate(model.tables.tables):
+        if only is not None and table.name not in only:
+            continue
         file, count = f"tables/{number:03}.parquet", 0
         schema = pa.schema({"key": pa.uint64(), "weights": pa.list_(pa.float32(), table.width)})
         with pq.ParquetWriter(folder / file, schema, use_dictionary=False) as writer:

@@ -29,6 +29,7 @@ from slotrain.trainer.ops import (
     take,
     unary,
 )
+from slotrain.trainer.serving.fetching import Fetch, fetched_graph
 from slotrain.trainer.serving.loaded import LoadedModel
 
 _OPSET, _IR_VERSION = 18, 8
@@ -42,25 +43,34 @@ class OnnxNetwork(NamedTuple):
     outputs: list[dict[str, Any]]
 
 
-def to_onnx(model: LoadedModel) -> OnnxNetwork:
+def to_onnx(model: LoadedModel, fetch: Fetch = None) -> OnnxNetwork:
     description = model.saved.description
-    graph, net = description.graph, _Net(description.graph, model.saved.weights())
+    graph = fetched_graph(description, fetch)
+    net = _Net(graph, model.saved.weights())
     names: dict[int, str] = {}
-    outputs: list[dict[str, Any]] = []
-    for index in graph.needed_for(graph.logits.values()):
+    for index in graph.needed_for([*graph.logits.values(), *graph.names.values()]):
         node = graph.nodes[index]
         names[index] = _emit(node.op, net, node, *(names[source] for source in node.inputs))
-    for name, label in model.outputs.items():
+    results: dict[str, str] = {}
+    outputs: list[dict[str, Any]] = []
+    for name in fetch or model.outputs:
+        if name in graph.names:
+            results[name], shape = names[graph.names[name]], graph.nodes[graph.names[name]].shape
+            outputs.append({"name": name, "shape": ["rows", *shape], "label": None})
+            continue
+        label = model.outputs[name]
         shift = net.floats(description.logit_shifts.get(label.name, 0.0))
         logits = net.call("Add", names[graph.logits[label.name]], shift)
         if label.classes:
-            score = net.call("Softmax", logits)
+            results[name] = net.call("Softmax", logits)
         elif label.continuous:
-            score = _unscaled(net, label, logits)
+            results[name] = _unscaled(net, label, logits)
         else:
-            score = _sigmoid(net, logits)
-        net.nodes.append(onnx.helper.make_node("Identity", [score], [name]))
+            results[name] = _sigmoid(net, logits)
         outputs.append({"name": name, "shape": ["rows", label.classes or 1], "label": label.name})
+    for name in results.keys() & net.names():
+        raise InputError(f"cannot export {name}: a part of the network has that name too")
+    net.nodes += (onnx.helper.make_node("Identity", [x], [name]) for name, x in results.items())
     ends = [
         [
             onnx.helper.make_tensor_value_info(e["name"], onnx.TensorProto.FLOAT, e["shape"])
@@ -95,6 +105,10 @@ class _Net:
         name = f"{op}_{len(self.nodes)}"
         self.nodes.append(onnx.helper.make_node(op, inputs, [name], **attributes))
         return name
+
+    def names(self) -> set[str]:
+        made = (node.output[0] for node in self.nodes)
+        return {*made, *(one.name for one in self.constants), *(one["name"] for one in self.inputs)}
 
     def floats(self, values: ArrayLike) -> str:
         return self._constant(np.asarray(values, np.float32))

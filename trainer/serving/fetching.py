@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError, suggest
@@ -11,8 +12,17 @@ from slotrain.trainer.network.saved import Description
 from slotrain.trainer.serving.rewriting import Rewriter, slots_read
 from slotrain.trainer.serving.table_reader import input_slots
 
+#: The names of tensors and scores, or None for all scores.
+Fetch: TypeAlias = tuple[str, ...] | None
 
-def fetched_graph(description: Description, fetch: Sequence[str] | None) -> Graph:
+
+def as_fetch(names: Sequence[str] | None) -> Fetch:
+    if isinstance(names, str):
+        return (names,)
+    return None if names is None else tuple(dict.fromkeys(map(str, names)))
+
+
+def fetched_graph(description: Description, fetch: Fetch) -> Graph:
     """The graph with just those logits and names. A tensor's name comes before a score's."""
     graph, layout = description.graph, description.data.layout
     if fetch is None:
@@ -47,7 +57,7 @@ def spec_for(spec: DataSpec, graph: Graph) -> DataSpec:
     return spec.model_copy(update={"slots": tuple(slots)})
 
 
-def scoring_spec(description: Description, fetch: Sequence[str] | None = None) -> DataSpec:
+def scoring_spec(description: Description, fetch: Fetch = None) -> DataSpec:
     return spec_for(description.data, fetched_graph(description, fetch))
 
 

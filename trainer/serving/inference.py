@@ -2,7 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -12,7 +13,11 @@ from slotrain.dataset.api.dataset_loader import DatasetLoader
 from slotrain.dataset.api.datasets import QueueDataset
 from slotrain.dataset.batch import Batch
 from slotrain.dataset.chunks import list_chunks
+from slotrain.dataset.features.plan import Plan, file_spec
+from slotrain.dataset.formats import format_class
+from slotrain.dataset.formats.base import column_name
 from slotrain.dataset.readers.group import RowSource
+from slotrain.dataset.slots import Slot
 from slotrain.dataset.spec import DataSpec, Purpose
 from slotrain.errors import InputError
 from slotrain.trainer.metrics.labels import Report
@@ -20,7 +25,7 @@ from slotrain.trainer.metrics.metrics import Measuring
 from slotrain.trainer.network.saved import SavedModel
 from slotrain.trainer.network.scoring import SCORING_ROWS
 from slotrain.trainer.serving.by_value import ByValue
-from slotrain.trainer.serving.fetching import scoring_spec
+from slotrain.trainer.serving.fetching import as_fetch, scoring_spec
 from slotrain.trainer.serving.importance import Importance, Watch
 from slotrain.trainer.serving.loaded import LoadedModel
 
@@ -79,22 +84,56 @@ class Inference:
             report["by"] = values if len(values) > 1 else values[0]
         return report | {"importance": importances[0].report()} if importance else report
 
-    def predict(self) -> Iterator[dict[str, NDArray[Any]]]:
-        """Runs of rows in input order, each as its id columns and then its score columns."""
-        spec = self._spec.model_copy(update={"slots": scoring_spec(self._saved.description).slots})
-        model = self._load(spec)
-        ids, columns = [slot.name for slot in spec.layout.ids], model.columns()
-        for name in set(ids) & set(columns):
+    def predict(self, names: Sequence[str] | None = None) -> Iterator[dict[str, NDArray[Any]]]:
+        """Runs of rows in input order, each as its id columns and then its results.
+
+        A score's column has one number a row, and a tensor's is [rows, its numbers].
+        """
+        description, fetch = self._saved.description, as_fetch(names)
+        spec = self._spec.model_copy(update={"slots": scoring_spec(description, fetch).slots})
+        tensors = description.graph.names.keys() & (fetch or ())
+        if fetch and tensors.issuperset(fetch):
+            spec = self._without_absent_ids(spec)
+        model, ids = self._load(spec), [slot.name for slot in spec.layout.ids]
+        columns = model.columns(fetch and [name for name in fetch if name not in tensors])
+        for name in set(ids) & {*columns, *tensors}:
             raise InputError(f"the id slot {name} has the name of a score's column")
+        for name in tensors.intersection(columns):
+            raise InputError(f"the tensor {name} has the name of a score's column")
         for batch in self._batches(spec, "predict"):
-            scores = zip(columns, model.scores(batch).T, strict=True)
-            yield {name: batch[name] for name in ids} | dict(scores)
+            found, run = model.results(batch, fetch), {name: batch[name] for name in ids}
+            for name in fetch or found:
+                if name in tensors:
+                    run[name] = found[name].reshape(batch.rows, -1)
+                else:
+                    run |= zip(model.columns([name]), found[name].T, strict=True)
+            yield run
         model.unknown_keys.review()
         if self._unmatched:
             log.warning(
                 "keys that no side table had, whose columns were taken as missing: %s",
                 f"{self._unmatched:,}",
             )
+
+    def _without_absent_ids(self, spec: DataSpec) -> DataSpec:
+        """A catalogue of items has no request ids. Only reading shows a file's columns."""
+
+        def without(ids: Iterable[Slot]) -> DataSpec:
+            names = {slot.name for slot in ids}
+            slots = (replace(s, kind="skip") if s.name in names else s for s in spec.slots)
+            return spec.model_copy(update={"slots": tuple(slots)})
+
+        bare = without(spec.layout.ids)
+        reader = format_class(spec.format)(file_spec(bare), self._chunks[0], "predict")
+        with contextlib.closing(reader.read()) as parts, contextlib.suppress(InputError):
+            next(parts, None)
+        if not reader.columns:
+            return spec
+        known = {
+            *reader.columns,
+            *(name for one in Plan(bare).lookups for name in one.table.columns),
+        }
+        return without(slot for slot in spec.layout.ids if column_name(slot) not in known)
 
     def _load(self, spec: DataSpec) -> LoadedModel:
         with compiling_ahead(lambda: _warm_ups(self._saved)):

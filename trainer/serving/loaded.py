@@ -19,7 +19,7 @@ from slotrain.trainer.network.network import Network
 from slotrain.trainer.network.saved import Description, SavedModel
 from slotrain.trainer.network.scoring import Scorer
 from slotrain.trainer.ops.packed_fc import PackedFc
-from slotrain.trainer.serving.fetching import fetched_graph
+from slotrain.trainer.serving.fetching import Fetch, fetched_graph
 from slotrain.trainer.serving.request_scorer import RequestScorer
 from slotrain.trainer.serving.rewriting import Rewriter
 from slotrain.trainer.serving.unknown_keys import UnknownKeys
@@ -68,20 +68,20 @@ class LoadedModel:
             raise InputError(f"{self.saved.folder} gives no logits, so there is nothing to predict")
         return self._labels
 
-    def columns(self) -> list[str]:
-        """The names of the columns of `scores`: one for each label, or for each of its classes."""
+    def columns(self, names: Iterable[str] | None = None) -> list[str]:
+        """Of `scores`, or of those so named: one for each label, or for each of its classes."""
         columns = [
-            f"{name}_{number}" if label.classes else name
-            for name, label in self.outputs.items()
-            for number in range(label.classes or 1)
+            f"{name}_{number}" if self.outputs[name].classes else name
+            for name in (self.outputs if names is None else names)
+            for number in range(self.outputs[name].classes or 1)
         ]
-        name, count = Counter(columns).most_common(1)[0]
-        if count > 1:
-            raise InputError(f"two labels would both have a column named {name}")
+        for name, count in Counter(columns).most_common(1):
+            if count > 1:
+                raise InputError(f"two labels would both have a column named {name}")
         return columns
 
     def results(
-        self, batch: Batch, fetch: tuple[str, ...] | None = None, context: Batch | None = None
+        self, batch: Batch, fetch: Fetch = None, context: Batch | None = None
     ) -> dict[str, NDArray[Any]]:
         """By name, each score as [rows, outputs], and each tensor."""
         shared = tuple(context.layout.places) if context else ()
@@ -101,7 +101,7 @@ def _request_scorer(
     tables: SavedTables,
     unknown_keys: UnknownKeys,
     packed: dict[tuple[str, bool], PackedFc] | None,
-    fetch: tuple[str, ...] | None,
+    fetch: Fetch,
     own: tuple[str, ...],
     shared: tuple[str, ...],
 ) -> RequestScorer:

@@ -60,7 +60,8 @@ def write_scores(runs: Runs, place: str, inputs: Collection[str]) -> int:
 
 
 def _write_parquet(runs: Runs, file: BinaryIO) -> int:
-    batches, rows = (pa.record_batch(dict(columns)) for columns in runs), 0
+    batches = (pa.record_batch(list(map(_array, run.values())), list(run)) for run in runs)
+    rows = 0
     first = next(batches)
     remaining = itertools.chain([first], batches)
     with pq.ParquetWriter(file, first.schema) as writer:
@@ -70,10 +71,29 @@ def _write_parquet(runs: Runs, file: BinaryIO) -> int:
     return rows
 
 
+def _array(column: NDArray[Any]) -> Any:
+    if column.ndim == 1:
+        return column
+    return pa.FixedSizeListArray.from_arrays(column.reshape(-1), column.shape[1])
+
+
+def _spread(run: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """With a column for each of a tensor's numbers."""
+    columns: dict[str, NDArray[Any]] = {}
+    for name, values in run.items():
+        own = {name: values}
+        if values.ndim > 1:
+            own = {f"{name}_{number}": column for number, column in enumerate(values.T)}
+        for twice in own.keys() & columns.keys():
+            raise InputError(f"two columns would be named {twice}; write Parquet instead")
+        columns |= own
+    return columns
+
+
 def _write_text(runs: Runs, file: BinaryIO, delimiter: str) -> int:
     options = pyarrow.csv.WriteOptions(include_header=False, delimiter=delimiter)
     rows = formulas = 0
-    for columns in runs:
+    for columns in map(_spread, runs):
         if not rows:
             header, names = io.StringIO(), _as_text([*columns])[0].to_pylist()
             csv.writer(header, delimiter=delimiter, lineterminator="\n").writerow(names)

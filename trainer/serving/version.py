@@ -15,7 +15,7 @@ from slotrain.trainer.network.saved import SavedModel
 from slotrain.trainer.ops.columns import copy_columns
 from slotrain.trainer.ops.reduce import repeat_runs
 from slotrain.trainer.ops.take import take_columns
-from slotrain.trainer.serving.fetching import scoring_spec, spec_for
+from slotrain.trainer.serving.fetching import Fetch, as_fetch, scoring_spec, spec_for
 from slotrain.trainer.serving.loaded import LoadedModel
 from slotrain.trainer.serving.request_scorer import joined
 from slotrain.trainer.serving.rows import RowReader
@@ -58,7 +58,7 @@ class Version:
         return scores[:, 0] if width == 1 else scores
 
     def fetch(self, rows: Any, context: Any, names: Sequence[str]) -> dict[str, NDArray[Any]]:
-        fetch = (names,) if isinstance(names, str) else tuple(dict.fromkeys(map(str, names)))
+        fetch = as_fetch(names) or ()
         model, tensors = self.model, self.model.saved.description.graph.names
         batches = self._batches(rows, context, fetch)
         parts = [model.results(own, fetch, shared) for own, shared in batches]
@@ -67,12 +67,12 @@ class Version:
         return {name: found[name] if is_whole[name] else found[name][:, 0] for name in fetch}
 
     def _batches(
-        self, rows: Any, context: Any, fetch: tuple[str, ...] | None
+        self, rows: Any, context: Any, fetch: Fetch
     ) -> Iterator[tuple[Batch, Batch | None]]:
         yield from self.reader(fetch).batches_with(rows, {} if context is None else context)
         self.model.unknown_keys.review_if_due()
 
 
-def _reader(model: LoadedModel, unmatched: _Tally, fetch: tuple[str, ...] | None) -> RowReader:
+def _reader(model: LoadedModel, unmatched: _Tally, fetch: Fetch) -> RowReader:
     spec = scoring_spec(model.saved.description, fetch)
     return RowReader(spec, input_slots(spec), model.unknown_keys.has_row, unmatched.add)

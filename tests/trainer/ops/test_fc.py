@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -6,12 +7,16 @@ import numba
 import numpy as np
 import pytest
 
-from slotrain.dataset.slots import Slot
+from slotrain.dataset.slots import Layout, Slot
 from slotrain.trainer.cpu.gemm import SCRATCH_FLOATS, gemm
+from slotrain.trainer.cpu.program import Program
 from slotrain.trainer.cpu.sparse_gemm import sparse_gemm
+from slotrain.trainer.graph.calls import Buffer, Draft, Value
 from slotrain.trainer.nn import fc
+from slotrain.trainer.ops.fc import RELU, emit_matmul
+from slotrain.trainer.ops.packed_fc import PackedFc
 from tests.support.assembly import as_processor, assembly_of, inner_loops, spills
-from tests.support.ops import check_op
+from tests.support.ops import check_op, run_twins
 
 LABEL = Slot("label", "label")
 AVX2 = "haswell", "+avx,+avx2,+fma"
@@ -32,6 +37,29 @@ sys.exit(pytest.main(["-q", sys.argv[1], "-k", "not narrower"]))
 def test_fc(inputs, units, activation):
     slots = [LABEL, Slot("x", "dense", 3)]
     check_op(lambda x: fc(fc(x.dense, inputs), units, activation), slots)
+
+
+@pytest.mark.parametrize("relu", [False, True])
+@pytest.mark.parametrize(("inputs", "units"), [(1, 1), (49, 65), (64, 200), (221, 97), (1100, 300)])
+def test_packed_weights_give_the_same_bits(inputs, units, relu):
+    random = np.random.default_rng(0)
+    weight, bias = (random.normal(size=(n, units)).astype(np.float32) for n in (inputs, 1))
+    calls = Draft(Layout([]), training=False, bf16=False)
+    x, right, start = Buffer(1, inputs, per_row=True), Buffer(inputs, units), Buffer(1, units)
+    packed, plain = (Buffer(1, units, per_row=True) for _ in range(2))
+    values = Value(packed, (units,), False), Value(x, (inputs,), False), Value(start, (), False)
+    PackedFc.of(weight, relu).emit(calls, values[0], values[1:])
+    emit_matmul(calls, plain, x, right, RELU * relu, start)
+    calls.constants |= {right: weight, start: bias}
+    program = Program(calls)
+    for rows, density in itertools.product((1, 7, 130, 600), (0.2, 1)):
+        program.set_rows(rows)
+        given = random.normal(size=(rows, inputs)) * (random.random((rows, inputs)) < density)
+        program.array(x)[:] = given
+        program.run()
+        assert np.array_equal(program.array(packed), program.array(plain))
+        twin = run_twins(calls, {x: given}, rows)(packed)
+        np.testing.assert_allclose(program.array(packed), twin, 1e-4, 1e-3)
 
 
 def test_more_rows_than_one_block_of_the_weight_gradient():

@@ -100,10 +100,10 @@ def test_an_export_that_fails_its_check_replaces_nothing(model, tmp_path, monkey
         export_model(str(model), str(tmp_path / "out"))
     before = contents(tmp_path)
 
-    def with_other_weights(loaded):
+    def with_other_weights(loaded, fetch):
         weights = {name: value * 1.01 for name, value in loaded.saved.weights().items()}
         monkeypatch.setattr(loaded.saved, "weights", lambda: weights)
-        return network.to_onnx(loaded)
+        return network.to_onnx(loaded, fetch)
 
     monkeypatch.setattr(folder, "to_onnx", with_other_weights)
     with pytest.raises(SlotrainError, match="differ from the trainer's"):
