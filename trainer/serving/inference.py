@@ -125,8 +125,8 @@ class Inference:
 
         bare = without(spec.layout.ids)
         reader = format_class(spec.format)(file_spec(bare), self._chunks[0], "predict")
-        with contextlib.closing(reader.read()) as parts, contextlib.suppress(InputError):
-            next(parts, None)
+        with contextlib.suppress(InputError):  # the real reading reports it
+            next(reader.read(), None)
         if not reader.columns:
             return spec
         known = {

@@ -51,7 +51,8 @@ class LoadedModel:
         )
         self._labels = by_score_name(description.data.layout.labels, description.graph.logits)
         # A bound method would make a cycle, which keeps a replaced model in memory.
-        parts = description, self.network, self.tables, self.unknown_keys, {} if packs else None
+        packed: dict[tuple[str, bool], PackedFc] | None = {} if packs else None
+        parts = description, self.network, self.tables, self.unknown_keys, packed
         self._scorer_for = functools.lru_cache(_SCORERS_KEPT)(
             functools.partial(_request_scorer, *parts)
         )

@@ -157,8 +157,8 @@ class RowReader:
         groups = itertools.groupby(rows, optional.intersection) if optional else [(set(), rows)]
         for given, group in groups:
             run = list(group)
-            given = frozenset(given.union(filter(run[0].__contains__, self.names)))
-            found = self._match_dict(given, "a row", context)
+            names = frozenset(given.union(filter(run[0].__contains__, self.names)))
+            found = self._match_dict(names, "a row", context)
             columns = [list(map(operator.itemgetter(name), run)) for name in found.values()]
             runs.append((list(found), columns, len(run)))
         return runs
