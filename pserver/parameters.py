@@ -22,6 +22,7 @@ from slotrain._storage import Folder
 from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.snapshots.files import Snapshot
 from slotrain.pserver.snapshots.loading import Loaded, load
+from slotrain.pserver.snapshots.manifest import Shrunk
 from slotrain.pserver.snapshots.saving import Known, Saving
 from slotrain.pserver.snapshots.shares import Servers
 from slotrain.pserver.store import Store, Team
@@ -111,10 +112,14 @@ class Parameters(abc.ABC):
         self.begin_save(Folder(folder), None if parent is None else Folder(parent)).finish()
 
     def begin_save(
-        self, folder: Folder, parent: Folder | None = None, in_background: bool = False
+        self,
+        folder: Folder,
+        parent: Folder | None = None,
+        in_background: bool = False,
+        shrunk: Shrunk | None = None,
     ) -> PendingSave:
         """As `save`, but pushes may go on once this returns. The next cut ends this one."""
-        saving = Saving(self._servers, self.config, self._known.get(str(parent)))
+        saving = Saving(self._servers, self.config, self._known.get(str(parent)), shrunk)
 
         def finish() -> None:
             self._remember(folder, saving.finish(folder, parent, in_background))

@@ -11,6 +11,7 @@ from slotrain.pserver.cuda.overlap import OverlappingParameters
 from slotrain.pserver.cuda.tables import DeviceTables
 from slotrain.pserver.parameters import PendingSave, Place
 from slotrain.pserver.snapshots.loading import Loaded
+from slotrain.pserver.snapshots.manifest import Shrunk
 from slotrain.pserver.store import Finished, Pending, Pull, Push, Receipt, Store
 from slotrain.pserver.table.records import HashRange, TableStats
 
@@ -91,15 +92,19 @@ class DeviceParameters(OverlappingParameters):
         super().clear()
 
     def begin_save(
-        self, folder: Folder, parent: Folder | None = None, in_background: bool = False
+        self,
+        folder: Folder,
+        parent: Folder | None = None,
+        in_background: bool = False,
+        shrunk: Shrunk | None = None,
     ) -> PendingSave:
         """It is done at once, since moving the rows between host and device would end the cut."""
         try:
             if self.tables is not None:
                 self._copy_out(self.tables)
             elif self._stays_on_host:
-                return super().begin_save(folder, parent, in_background)
-            super().begin_save(folder, parent, in_background).finish()
+                return super().begin_save(folder, parent, in_background, shrunk)
+            super().begin_save(folder, parent, in_background, shrunk).finish()
         finally:
             if self.tables is not None:
                 super().clear()

@@ -14,6 +14,7 @@ from slotrain.dataset.api.datasets import Dataset
 from slotrain.dataset.position import Position
 from slotrain.errors import SlotrainError
 from slotrain.pserver.parameters import PendingSave
+from slotrain.pserver.snapshots.manifest import Shrunk
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.metrics.metrics import Measuring, Metrics
 from slotrain.trainer.network.network import DenseState
@@ -68,10 +69,18 @@ class LiveModel:
         dense: DenseState,
         run: dict[str, Any] | None = None,
         parent: Folder | None = None,
+        shrunk: Shrunk | None = None,
     ) -> PendingSave:
         setup, parameters = self._setup, self._runtime.parameters
         return begin_model(
-            folder, setup.description, setup.first_step + step, dense, parameters, run, parent
+            folder,
+            setup.description,
+            setup.first_step + step,
+            dense,
+            parameters,
+            run,
+            parent,
+            shrunk,
         )
 
     def measure(self, dataset: Dataset, measuring: Measuring) -> Metrics:

@@ -19,8 +19,6 @@ _NEARLY_ALL = 0.95
 _KEYS_MIN, _DISTINCT_MIN = 20, 16
 #: Where training's own rows would miss this share, the slot's keys are new by nature.
 _EXPECTED_MAX = 0.5
-#: Fewer keys may well be equally frequent without being one-offs.
-_SAMPLE_MIN = 100
 _REVIEW_ROWS_MAX = 10_000
 
 
@@ -94,16 +92,7 @@ class UnknownKeys:
         return is_first
 
     def _new_by_nature(self, table: int) -> bool:
-        """By Good and Turing, a new key is as likely as one that training met only once."""
-        sample = self._tables.sample(table)
-        if sample is None:
+        if np.isnan(share := self._tables.new_share(table)):
             # Keys that come only once outnumber the steps.
             return self._tables.tables[table].keys > self._tables.steps
-        weights, shows, waiting_shows = sample
-        # A known key's row may be zeros too, as under FTRL.
-        missed = ~weights.any(axis=1)
-        if len(shows) >= _SAMPLE_MIN:
-            # Once in each epoch, of which the last may be unfinished.
-            missed |= shows <= shows.min() + 1
-        waiting = waiting_shows.sum()
-        return bool(shows[missed].sum() + waiting > _EXPECTED_MAX * (shows.sum() + waiting))
+        return share > _EXPECTED_MAX
