@@ -41,6 +41,7 @@ class ArrayMaker:
         are_numbers = all(not slot.holds_keys or slot.transform == "bucketize" for slot in slots)
         self._name, self._types = name, _TYPES_OF_NUMBERS if are_numbers else _TYPES
         self._are_keys = all(slot.holds_keys and not slot.makes_key for slot in slots)
+        self._has_keys = any(slot.holds_keys and not slot.makes_key for slot in slots)
         self._last_type, self._speller = pa.float64(), speller if self._are_keys else None
 
     def known_type(self, values: list[Any]) -> Any:
@@ -86,6 +87,9 @@ class ArrayMaker:
             return pa.array([value and value % 2**64 for value in values], pa.uint64())
         if classes == {dict} and all(value is None or is_vector_dict(value) for value in values):
             return pa.array(values, pa.struct(VECTOR_FIELDS))
+        if self._has_keys and float in classes and any(rounded := list(map(_if_rounded, values))):
+            # Alone, the reader refuses it by its row. Among words it would be read as one.
+            return pa.array(rounded, pa.float64())
         if not any(issubclass(kind, LISTS) for kind in classes):
             is_mixed = len(classes) > 1 and any(issubclass(k, SPELLED_CLASSES) for k in classes)
             # Among numbers Arrow would take True for 1, and among dates it would cut a time short.
@@ -111,6 +115,11 @@ def arrays_of(makers: Sequence[ArrayMaker], columns: Sequence[list[Any]]) -> lis
         arrays[at] if at in arrays else makers[at].of_values(values)
         for at, values in enumerate(columns)
     ]
+
+
+def _if_rounded(value: Any) -> float | None:
+    """A float too large to be exact, such as a JSON parser makes of an integer beyond 64 bits."""
+    return value if type(value) is float and abs(value) >= 2**53 else None
 
 
 def _as_list(value: Any) -> Sequence[Any]:

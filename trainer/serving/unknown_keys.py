@@ -41,6 +41,7 @@ class UnknownKeys:
         #: The tables of one key space have the same keys, so the first stands for all.
         self._first_tables = {table.key_space: number for number, table in numbered}
         self._counts = np.zeros((3, len(self._slots)), np.uint64)
+        self._names, self._told = tuple(slot.name for slot in self._slots), self._counts[:2].copy()
         self._rows, self._review_rows = 0, _KEYS_MIN
         #: The slots that have had their warning, or that need none.
         self._settled: set[str] = earlier._settled if earlier else set()
@@ -60,6 +61,12 @@ class UnknownKeys:
         with self._lock:
             counts = self._counts[[KEYS, UNSEEN]].T.tolist()
         return {slot.name: KeyCount(*own) for slot, own in zip(self._slots, counts, strict=True)}
+
+    def news(self) -> tuple[tuple[str, ...], U64]:
+        """The slots' names, and two rows of counts since the last call: keys, and unknown ones."""
+        with self._lock:
+            earlier, self._told = self._told, self._counts[[KEYS, UNSEEN]]
+            return self._names, self._told - earlier
 
     def review_if_due(self) -> None:
         """For rows that never end. Reviews grow rarer, so that they cost a call nothing."""

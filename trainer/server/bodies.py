@@ -1,0 +1,84 @@
+"""A request's bytes as JSON, within the limits, and the checks that both protocols share."""
+
+import json
+import zlib
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import numpy as np
+import orjson
+
+from slotrain.errors import InputError, suggest
+from slotrain.trainer.server.limits import BODY_BYTES_MAX, NESTING_MAX, ROWS_MAX, RefusalError
+
+Kind = TypeVar("Kind")
+
+_NO_MARKS = bytes(set(range(256)) - set(b'[]{}"'))
+_DEPTH_CHANGES = np.zeros(256, np.int8)
+_DEPTH_CHANGES[list(b"[{")], _DEPTH_CHANGES[list(b"]}")] = 1, -1
+_KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
+
+
+def check_size(size_bytes: int) -> None:
+    if size_bytes > BODY_BYTES_MAX:
+        raise RefusalError(413, f"a body may have {BODY_BYTES_MAX:,} bytes at most")
+
+
+def check_rows(count: int) -> None:
+    if count > ROWS_MAX:
+        raise RefusalError(413, f"a request may have {ROWS_MAX:,} rows at most, not {count:,}")
+
+
+def unpacked(body: bytes, encoding: str) -> bytes:
+    if encoding in ("", "identity"):
+        return body
+    if encoding not in ("gzip", "deflate"):
+        raise RefusalError(415, "the Content-Encoding may be gzip or deflate")
+    stream = zlib.decompressobj(32 + zlib.MAX_WBITS)  # It tells the two apart.
+    try:
+        check_size(len(body := stream.decompress(body, BODY_BYTES_MAX + 1)))
+    except zlib.error as error:
+        raise InputError(f"the body is not {encoding}: {error}") from None
+    if not stream.eof or stream.unused_data:
+        raise InputError(f"the body is not one whole {encoding} stream")
+    return body
+
+
+def object_in(text: bytes, keys: Collection[str]) -> dict[str, Any]:
+    """Integers of up to 64 bits, signed or not, are exact. A key that is null is left out."""
+    if _depth(text) > NESTING_MAX:
+        raise InputError(f"lists and objects may be nested {NESTING_MAX} deep at most")
+    try:
+        content = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        try:  # Python's clients write a missing number as NaN, which only its own parser takes.
+            content = json.loads(text.decode("utf-8-sig"))
+        except ValueError as error:
+            raise InputError(f"the body is not JSON: {error}") from None
+    return fields_of(content, keys, "the body")
+
+
+def fields_of(content: Any, keys: Collection[str], place: str) -> dict[str, Any]:
+    for key in expect(content, dict, place):
+        if key not in keys:
+            raise InputError(f"{place} has the unknown key {key[:100]!r}; {suggest(key, keys)}")
+    return {key: value for key, value in content.items() if value is not None}
+
+
+def expect(value: Any, kind: type[Kind], place: str) -> Kind:
+    if type(value) is not kind:
+        wanted, found = _KINDS.get(kind, "a whole number"), _KINDS.get(type(value), "a number")
+        raise InputError(f"{place} should be {wanted}, not {found}")
+    return value
+
+
+def dumped(content: Any) -> bytes:
+    return orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _depth(text: bytes) -> int:
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(text.translate(None, _NO_MARKS), np.uint8)
+    in_quotes = np.logical_xor.accumulate(marks == ord('"'))
+    return int(_DEPTH_CHANGES[marks[~in_quotes]].cumsum(dtype=np.int32).max(initial=0))

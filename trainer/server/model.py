@@ -1,0 +1,91 @@
+"""One version of the model, as requests use it."""
+
+import bisect
+import contextlib
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from slotrain._native import U64
+from slotrain.dataset.slots import Slot
+from slotrain.errors import InputError
+from slotrain.trainer.serving.predictor import Predictor
+from slotrain.trainer.serving.python_values import arrays_of
+
+Fetch = Sequence[str] | None
+
+
+class ServedModel(Predictor):
+    """It is never updated in place, so its scores and its steps always belong together."""
+
+    #: When its manifest was written, in Unix seconds.
+    written: float
+
+    @classmethod
+    def opened(cls, path: str, written: float, base: Self | None) -> Self:
+        """With a `base`, the path is that of its delta."""
+        model = copy.copy(base) if base else cls(path)
+        if base:
+            model.update(path)
+        model.written = written
+        return model
+
+    @property
+    def slots(self) -> dict[str, list[Slot]]:
+        """For each name that a request may give, the slots that read it."""
+        return self._version.reader._names.slots
+
+    def new_key_counts(self) -> tuple[tuple[str, ...], U64]:
+        return self._version.model.unknown_keys.news()
+
+    def rows_of(self, columns: Mapping[str, list[Any]], count: int, fetch: Fetch) -> Any:
+        """Columns of JSON's values, as `predict` would read the same values in dicts."""
+        makers, spec = self._version.reader._makers, self._version.model.spec
+        read = [name for name in columns if name in makers]
+        others = columns.keys() - read
+        # Only dicts can give a value under its slot's name, or inside an object.
+        is_plain = not others or not (
+            fetch
+            or others.intersection(slot.name for slot in spec.slots if slot.column in makers)
+            or any(name.startswith(f"{other}.") for name in makers for other in others)
+        )
+        if is_plain:
+            with contextlib.suppress(InputError):  # Among dicts, the fault's row can be found.
+                arrays = arrays_of([makers[name] for name in read], [columns[n] for n in read])
+                unread = [pa.nulls(count)] * len(others)
+                return pa.RecordBatch.from_arrays([*arrays, *unread], [*read, *others])
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def results(self, rows: Any, context: Mapping[str, Any], fetch: Fetch) -> Any:
+        """As `predict`. Where that can name only a fault's slot, this finds the row."""
+
+        def fails(some: Any) -> bool:
+            try:
+                self.predict(some, context=context, fetch=fetch)
+            except InputError:
+                return True
+            return False
+
+        try:
+            return self.predict(rows, context=context, fetch=fetch)
+        except InputError as error:
+            if not str(error).startswith("slot "):
+                raise
+            rows = rows if isinstance(rows, list) else rows.to_pylist()
+            if not rows or fails([dict.fromkeys(rows[0])]) or not fails(rows):
+                raise
+            row = bisect.bisect(range(len(rows)), False, key=lambda at: fails(rows[: at + 1]))
+            raise InputError(f"row {row}, {error}") from None
+
+    def named_results(
+        self, rows: Any, context: Mapping[str, Any], names: Sequence[str]
+    ) -> dict[str, NDArray[Any]]:
+        """Each name is one of `outputs`, or one that `fetch` takes."""
+        outputs = self.outputs
+        if not set(names) <= set(outputs):
+            return dict(self.results(rows, context, names))
+        scores = self.results(rows, context, None).reshape(-1, len(outputs))
+        return dict(zip(outputs, scores.T, strict=True))

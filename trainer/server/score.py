@@ -1,0 +1,44 @@
+"""`POST /score`: rows or columns of raw values in JSON, and their scores."""
+
+from typing import Any
+
+from slotrain.errors import InputError
+from slotrain.trainer.server.bodies import check_rows, dumped, expect, object_in
+from slotrain.trainer.server.model import ServedModel
+
+_KEYS = "context", "rows", "columns", "fetch"
+
+
+def answer(model: ServedModel, body: bytes) -> tuple[int, bytes]:
+    """The number of rows, and the reply."""
+    request = object_in(body, _KEYS)
+    if ("rows" in request) == ("columns" in request):
+        raise InputError("the body needs either rows or columns")
+    context, fetch = expect(request.get("context", {}), dict, "context"), request.get("fetch")
+    for name in () if fetch is None else expect(fetch, list, "fetch"):
+        expect(name, str, "a name in fetch")
+    if "rows" in request:
+        check_rows(count := len(rows := expect(request["rows"], list, "rows")))
+    else:
+        check_rows(count := _length(columns := expect(request["columns"], dict, "columns")))
+        rows = model.rows_of(columns, count, fetch)
+    results = model.results(rows, context, fetch)
+    if fetch is not None:
+        return count, dumped({"fetched": results, "steps": model.steps})
+    reply = {"scores": results, "steps": model.steps}
+    return count, dumped(reply | {"outputs": model.outputs} if results.ndim > 1 else reply)
+
+
+def _length(columns: dict[str, Any]) -> int:
+    if not columns:
+        raise InputError("columns is empty; to score the context alone, give rows: [{}]")
+    first, lengths = next(iter(columns)), {}
+    for name, values in columns.items():
+        lengths[name] = len(expect(values, list, f"the column {name}"))
+        if lengths[name] != lengths[first]:
+            short, long = sorted([first, name], key=lengths.__getitem__)
+            raise InputError(
+                f"row {lengths[short]}, slot {short}: its column has {lengths[short]:,} values,"
+                f" but {long} has {lengths[long]:,}"
+            )
+    return lengths[first]
