@@ -13,7 +13,9 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
+import tritonclient.http as triton
 from prometheus_client.parser import text_string_to_metric_families
+from tritonclient.utils import np_to_triton_dtype
 
 from slotrain import run_job
 from tests.support.jobs import COMMAND, is_running, wait_until
@@ -40,7 +42,7 @@ ROWS = [dict(zip(COLUMNS, row, strict=True)) for row in zip(*COLUMNS.values(), s
 REQUEST = {"context": CONTEXT, "columns": COLUMNS}
 
 
-def publish_days(folder, days, *overrides, seed=0, items=20, rows=128, slots=SLOTS):
+def publish_days(folder, days, *overrides, seed=0, items=20, rows=128, slots=SLOTS, **sections):
     """Run a follow job, and return its updates in order."""
     random = np.random.default_rng(seed)
     for day in range(days):
@@ -56,9 +58,9 @@ def publish_days(folder, days, *overrides, seed=0, items=20, rows=128, slots=SLO
         "data": {"format": "csv", "train": str(folder / "days"), "slots": slots},
         "model": {"name": "dnn", "hidden": [8]},
         "train": {"batch_size": rows // 2, "workers": 1, "optimizer": {"lr": 0.05}},
-        "follow": {"idle_minutes": 0, "full_every": 4},
+        "follow": {"idle_minutes": 0, "full_every": 4, "gate": None},
     }
-    run_job(job, overrides)
+    run_job(job | sections, overrides)
     return sorted((folder / "run/published").iterdir(), key=lambda path: path.name[-6:])
 
 
@@ -172,3 +174,16 @@ def reply_on(connection):
     reply = http.client.HTTPResponse(connection)
     reply.begin()
     return reply.status, reply.read().decode()
+
+
+def client_of(server):
+    return contextlib.closing(triton.InferenceServerClient(server.url.removeprefix("http://")))
+
+
+def inputs_of(tensors, binary=True):
+    return [
+        triton.InferInput(name, own.shape, np_to_triton_dtype(own.dtype)).set_data_from_numpy(
+            own, binary
+        )
+        for name, own in tensors.items()
+    ]

@@ -10,12 +10,10 @@ import orjson
 
 from slotrain.errors import InputError, suggest
 from slotrain.trainer.server.limits import BODY_BYTES_MAX, NESTING_MAX, ROWS_MAX, RefusalError
+from slotrain.trainer.server.skimming import skimmed
 
 Kind = TypeVar("Kind")
 
-_NO_MARKS = bytes(set(range(256)) - set(b'[]{}"'))
-_DEPTH_CHANGES = np.zeros(256, np.int8)
-_DEPTH_CHANGES[list(b"[{")], _DEPTH_CHANGES[list(b"]}")] = 1, -1
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
 
 
@@ -45,17 +43,26 @@ def unpacked(body: bytes, encoding: str) -> bytes:
 
 
 def object_in(text: bytes, keys: Collection[str]) -> dict[str, Any]:
-    """Integers of up to 64 bits, signed or not, are exact. A key that is null is left out."""
-    if _depth(text) > NESTING_MAX:
+    """Integers of up to 64 bits, signed or not, are exact. A key that is null is left out.
+
+    Under `columns`, a list of integers may come as an array.
+    """
+    depth, shortened, lists = skimmed(text)
+    if depth > NESTING_MAX:
         raise InputError(f"lists and objects may be nested {NESTING_MAX} deep at most")
     try:
-        content = orjson.loads(text)
+        content = orjson.loads(shortened)
     except orjson.JSONDecodeError:
         try:  # Python's clients write a missing number as NaN, which only its own parser takes.
-            content = json.loads(text.decode("utf-8-sig"))
+            content, lists = json.loads(text.decode("utf-8-sig")), None
         except ValueError as error:
             raise InputError(f"the body is not JSON: {error}") from None
-    return fields_of(content, keys, "the body")
+    fields = fields_of(content, keys, "the body")
+    for key, inner in fields.items():
+        for name, value in inner.items() if type(inner) is dict else ():
+            if lists and type(value) is list and len(value) == 1 and type(value[0]) is int:
+                inner[name] = lists[value[0]] if key == "columns" else lists[value[0]].tolist()
+    return fields
 
 
 def fields_of(content: Any, keys: Collection[str], place: str) -> dict[str, Any]:
@@ -73,12 +80,5 @@ def expect(value: Any, kind: type[Kind], place: str) -> Kind:
 
 
 def dumped(content: Any) -> bytes:
-    return orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
-
-
-def _depth(text: bytes) -> int:
-    if b"\\" in text:
-        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(text.translate(None, _NO_MARKS), np.uint8)
-    in_quotes = np.logical_xor.accumulate(marks == ord('"'))
-    return int(_DEPTH_CHANGES[marks[~in_quotes]].cumsum(dtype=np.int32).max(initial=0))
+    """orjson hands an array that is not contiguous to its second argument."""
+    return orjson.dumps(content, np.ascontiguousarray, orjson.OPT_SERIALIZE_NUMPY)

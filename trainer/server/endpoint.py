@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import json
 import logging
 import time
@@ -34,6 +33,7 @@ _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}
 class Endpoint:
     def __init__(self, access: Access, metrics: Metrics) -> None:
         self._access, self._metrics = access, metrics
+        #: Another thread replaces it. A request reads it once.
         self.model: ServedModel | None = None
         self._scoring = ThreadPoolExecutor(1, "slotrain-scoring")
         self._queued = self._held_bytes = 0
@@ -58,11 +58,6 @@ class Endpoint:
             default=request_response(self._guarded("other", self._unknown)),
             lifespan=self._flushing,
         )
-
-    def switch(self, model: ServedModel) -> None:
-        self.model = model
-        # A model is a cycle of references. Between two requests nothing else holds the old one.
-        self._scoring.submit(gc.collect)
 
     @contextlib.asynccontextmanager
     async def _flushing(self, app: Any) -> AsyncIterator[None]:

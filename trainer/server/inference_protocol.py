@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 import slotrain
 from slotrain.dataset.slots import Slot
@@ -25,12 +23,14 @@ def server_metadata() -> dict[str, Any]:
 
 
 def model_metadata(model: ServedModel, name: str) -> dict[str, Any]:
+    outputs = [(own, "FP64", ()) for own in model.outputs]
+    outputs += [(own, "FP32", shape) for own, shape in model.tensors.items()]
     return {
         "name": name,
         "versions": [str(model.steps)],
         "platform": "slotrain",
         "inputs": [_input_metadata(own, model.slots[own]) for own in model.inputs],
-        "outputs": [{"name": own, "datatype": "FP64", "shape": [-1]} for own in model.outputs],
+        "outputs": [{"name": n, "datatype": d, "shape": [-1, *shape]} for n, d, shape in outputs],
     }
 
 
@@ -55,7 +55,7 @@ def answer(
         reply["id"] = expect(request["id"], str, "id")
     results, outputs, binary = model.named_results(rows, context, list(wanted)), [], []
     for own, is_binary in wanted.items():
-        values: NDArray[Any] = np.ascontiguousarray(results[own])
+        values = results[own]
         output = {"name": own, "datatype": f"FP{8 * values.itemsize}", "shape": values.shape}
         if is_binary:
             binary.append(values.tobytes())

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from slotrain._native import U64
 from slotrain.dataset.slots import Slot
 from slotrain.errors import InputError
+from slotrain.trainer.server.limits import CONTEXT_TIMES_ROWS_MAX, RefusalError
 from slotrain.trainer.serving.predictor import Predictor
 from slotrain.trainer.serving.python_values import arrays_of
 
-Fetch = Sequence[str] | None
+Fetch = tuple[str, ...] | None
 
 
 class ServedModel(Predictor):
@@ -36,20 +37,26 @@ class ServedModel(Predictor):
     @property
     def slots(self) -> dict[str, list[Slot]]:
         """For each name that a request may give, the slots that read it."""
-        return self._version.reader._names.slots
+        return self._version.reader(None)._names.slots
+
+    @property
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        """Those that have a name to be fetched by, with their shapes in one row."""
+        graph = self._version.model.saved.description.graph
+        named = ((name, graph.nodes[index]) for name, index in graph.names.items())
+        return {name: node.shape for name, node in named if node.per_row}
 
     def new_key_counts(self) -> tuple[tuple[str, ...], U64]:
         return self._version.model.unknown_keys.news()
 
-    def rows_of(self, columns: Mapping[str, list[Any]], count: int, fetch: Fetch) -> Any:
+    def rows_of(self, columns: Mapping[str, Any], count: int, fetch: Fetch) -> Any:
         """Columns of JSON's values, as `predict` would read the same values in dicts."""
-        makers, spec = self._version.reader._makers, self._version.model.spec
+        makers, spec = self._version.reader(fetch)._makers, self._version.model.spec
         read = [name for name in columns if name in makers]
         others = columns.keys() - read
         # Only dicts can give a value under its slot's name, or inside an object.
         is_plain = not others or not (
-            fetch
-            or others.intersection(slot.name for slot in spec.slots if slot.column in makers)
+            others.intersection(slot.name for slot in spec.slots if slot.column in makers)
             or any(name.startswith(f"{other}.") for name in makers for other in others)
         )
         if is_plain:
@@ -57,7 +64,8 @@ class ServedModel(Predictor):
                 arrays = arrays_of([makers[name] for name in read], [columns[n] for n in read])
                 unread = [pa.nulls(count)] * len(others)
                 return pa.RecordBatch.from_arrays([*arrays, *unread], [*read, *others])
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        lists = (own if isinstance(own, list) else own.tolist() for own in columns.values())
+        return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
 
     def results(self, rows: Any, context: Mapping[str, Any], fetch: Fetch) -> Any:
         """As `predict`. Where that can name only a fault's slot, this finds the row."""
@@ -69,6 +77,12 @@ class ServedModel(Predictor):
                 return True
             return False
 
+        if (size := len(repr(context))) * len(rows) > CONTEXT_TIMES_ROWS_MAX:
+            raise RefusalError(
+                413,
+                f"the context's {size:,} characters times {len(rows):,} rows are more than"
+                f" {CONTEXT_TIMES_ROWS_MAX:,}",
+            )
         try:
             return self.predict(rows, context=context, fetch=fetch)
         except InputError as error:
@@ -86,6 +100,6 @@ class ServedModel(Predictor):
         """Each name is one of `outputs`, or one that `fetch` takes."""
         outputs = self.outputs
         if not set(names) <= set(outputs):
-            return dict(self.results(rows, context, names))
+            return dict(self.results(rows, context, tuple(names)))
         scores = self.results(rows, context, None).reshape(-1, len(outputs))
         return dict(zip(outputs, scores.T, strict=True))

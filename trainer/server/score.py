@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from slotrain.errors import InputError
 from slotrain.trainer.server.bodies import check_rows, dumped, expect, object_in
 from slotrain.trainer.server.model import ServedModel
@@ -15,8 +17,8 @@ def answer(model: ServedModel, body: bytes) -> tuple[int, bytes]:
     if ("rows" in request) == ("columns" in request):
         raise InputError("the body needs either rows or columns")
     context, fetch = expect(request.get("context", {}), dict, "context"), request.get("fetch")
-    for name in () if fetch is None else expect(fetch, list, "fetch"):
-        expect(name, str, "a name in fetch")
+    if fetch is not None:
+        fetch = tuple(expect(name, str, "a name in fetch") for name in expect(fetch, list, "fetch"))
     if "rows" in request:
         check_rows(count := len(rows := expect(request["rows"], list, "rows")))
     else:
@@ -34,7 +36,9 @@ def _length(columns: dict[str, Any]) -> int:
         raise InputError("columns is empty; to score the context alone, give rows: [{}]")
     first, lengths = next(iter(columns)), {}
     for name, values in columns.items():
-        lengths[name] = len(expect(values, list, f"the column {name}"))
+        if not isinstance(values, np.ndarray):
+            expect(values, list, f"the column {name}")
+        lengths[name] = len(values)
         if lengths[name] != lengths[first]:
             short, long = sorted([first, name], key=lengths.__getitem__)
             raise InputError(

@@ -27,9 +27,10 @@ from slotrain.trainer.server.limits import DRAIN_S, IDLE_S
 from slotrain.trainer.server.metrics import Metrics
 from slotrain.trainer.server.model import ServedModel
 from slotrain.trainer.server.scratch import Scratch
+from slotrain.trainer.server.skimming import skimmed
 
 #: Scoring leaves the GIL at every kernel, and would wait 5 ms for it whenever a model is opened.
-_SWITCH_S = 0.0002
+_SWITCH_S = 0.0005
 
 
 class _Orders:
@@ -72,7 +73,7 @@ class _Orders:
             self._prepare(version, None)
         if model := self._opened.get(version.number):
             self._opened = {version.number: model}
-            self._endpoint.switch(model)
+            self._endpoint.model = model
             self.may_listen.set()
         return self._endpoint.model is not None
 
@@ -87,6 +88,7 @@ def _work(host: str, scratch: Scratch, link: Connection, listener: socket.socket
     logging.root.handlers[0].setFormatter(_Printable())
     sys.setswitchinterval(_SWITCH_S)
     tensors.warm_up()
+    skimmed(b"")
     # The collector then passes over numba's many objects, and its pauses stay short.
     gc.freeze()
     access = Access(host, os.environ.get(TOKEN_VARIABLE), "serve")

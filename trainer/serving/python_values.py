@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from slotrain.dataset.formats.arrays import in_lists
+from slotrain._native import I64, U64
+from slotrain.dataset.formats.arrays import from_numpy, in_lists
 from slotrain.dataset.formats.nested import VECTOR_FIELDS
 from slotrain.dataset.slots import Slot
 from slotrain.errors import InputError
@@ -60,6 +61,10 @@ class ArrayMaker:
         except _ARROW_FAULTS:
             return self.of_values(series.to_list())
 
+    def of_integers(self, values: I64 | U64) -> Any:
+        """A negative key wraps."""
+        return from_numpy(values, np.uint64) if self._are_keys else self.of_values(values.tolist())
+
     def of_values(self, values: list[Any]) -> Any:
         try:
             return self._array(values)
@@ -99,13 +104,19 @@ class ArrayMaker:
         return in_lists(items, np.cumsum([0, *map(len, lists)]))
 
 
-def arrays_of(makers: Sequence[ArrayMaker], columns: Sequence[list[Any]]) -> list[Any]:
-    """A call into Arrow costs as much as a hundred values, so columns of one type share one."""
+def arrays_of(makers: Sequence[ArrayMaker], columns: Sequence[Any]) -> list[Any]:
+    """Each column is a list, or an array of 64-bit integers.
+
+    A call into Arrow costs as much as a hundred values, so columns of one type share one.
+    """
     alike: dict[Any, list[int]] = {}
-    for at, values in enumerate(columns):
-        alike.setdefault(makers[at].known_type(values), []).append(at)
-    alike.pop(None, None)
     arrays: dict[int, Any] = {}
+    for at, values in enumerate(columns):
+        if isinstance(values, list):
+            alike.setdefault(makers[at].known_type(values), []).append(at)
+        else:
+            arrays[at] = makers[at].of_integers(values)
+    alike.pop(None, None)
     for kind, places in alike.items():
         rows = len(columns[places[0]])
         with contextlib.suppress(*_ARROW_FAULTS):  # such as an integer that is too large

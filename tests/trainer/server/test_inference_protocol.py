@@ -1,6 +1,5 @@
 """`/v2`, as Triton's own client uses it."""
 
-import contextlib
 import json
 import struct
 
@@ -9,11 +8,11 @@ import pytest
 import tritonclient.http as triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import InferenceServerException
 
 from slotrain.errors import InputError
 from slotrain.trainer.server.tensors import columns_of
-from tests.support.served import CONTEXT, ODD
+from tests.support.served import CONTEXT, ODD, client_of, inputs_of
 
 TENSORS = {
     "user": np.array([CONTEXT["user"]], np.uint64),
@@ -24,19 +23,6 @@ TENSORS = {
     "tags:lengths": np.array([2, 0, 1, 3]),
 }
 INFER = "/v2/models/clicks/infer"
-
-
-def client_of(server):
-    return contextlib.closing(triton.InferenceServerClient(server.url.removeprefix("http://")))
-
-
-def inputs_of(tensors, binary=True):
-    return [
-        triton.InferInput(name, own.shape, np_to_triton_dtype(own.dtype)).set_data_from_numpy(
-            own, binary
-        )
-        for name, own in tensors.items()
-    ]
 
 
 def test_health_and_metadata(server, predictor):
@@ -82,7 +68,7 @@ def test_inference_gives_the_predictors_scores(server, updates, expected, binary
     [
         ({"price": np.ones(3, np.float32)}, "item_id has 4 rows, but price has 3"),
         ({"item_id": np.array([1, 2, 2.5, 3])}, "row 2, slot item"),
-        ({"item_id": np.array([1, 2**30, 2, 3], np.float32)}, "row 1, slot item"),
+        ({"item_id": np.array([1, 2**60, 2, 3], np.float64)}, "row 1, slot item"),
         ({"tags:lengths": np.array([2, 0, 1, 2])}, "add up to the 6 values of tags"),
         ({"tags:lengths": np.array([7, -1, 0, 0])}, "add up to the 6 values of tags"),
         ({"tags:lengths": np.ones(6)}, "whole numbers"),

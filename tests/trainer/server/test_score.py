@@ -1,11 +1,14 @@
 """What `/score` takes, refuses and counts."""
 
 import gzip
+import itertools
 import json
 
 import numpy as np
 import pytest
+import tritonclient.http as triton
 
+from slotrain import Predictor
 from slotrain.trainer.server.limits import BODY_BYTES_MAX, NESTING_MAX, ROWS_MAX
 from tests.support.served import (
     COLUMNS,
@@ -13,7 +16,12 @@ from tests.support.served import (
     ODD,
     REQUEST,
     ROWS,
+    SLOTS,
     USERS,
+    Served,
+    client_of,
+    inputs_of,
+    publish_days,
     reply_on,
 )
 
@@ -75,8 +83,8 @@ def test_no_rows_get_no_scores(server):
         (REQUEST | {"context": []}, "context should be an object"),
         (REQUEST | {"fetch": "score"}, "fetch should be a list"),
         (REQUEST | {"fetch": ["scor"]}, "did you mean score?"),
-        (with_columns(user=[7] * 4), "user"),
-        (REQUEST | {"context": CONTEXT | {"user": 1.5}}, "slot user"),
+        (with_columns(user=[7] * 4), "the context both have user"),
+        (REQUEST | {"context": CONTEXT | {"user": 1.5}}, "the context, slot user"),
         (with_columns(price=3), "the column price should be a list"),
         (with_columns(tags=["a"] * 3), "row 3, slot tags: its column has 3 values"),
         (with_columns(price=[1, 2, "dear", 4]), "row 2, slot price"),
@@ -112,6 +120,13 @@ def test_rows_are_limited(server):
     for count, status in (ROWS_MAX, 200), (ROWS_MAX + 1, 413):
         for form in {"columns": {"price": [1] * count}}, {"rows": [{"price": 1}] * count}:
             assert server.ask("/score", {"context": context} | form)[0] == status
+
+
+def test_a_large_context_limits_the_rows(server):
+    context = without(SPELLED_OUT[0], "price") | {"tags": ["a"] * 10_000}
+    for count, status in (100, 200), (ROWS_MAX, 413):
+        request = {"context": context, "columns": {"price": [1] * count}}
+        assert server.ask("/score", request)[0] == status
 
 
 def test_a_body_is_limited_however_it_comes(server):
@@ -181,6 +196,30 @@ from slotrain import nn
 def net(x):
     item = nn.fc(x.embed("embedding", 4, ["item"]).flatten(), 3).named("item_vector")
     both = nn.concat(item, x.embed("embedding", 4, ["user"]).flatten())
-    logits = {name: nn.fc(both, 1) for name in ("click", "buy")}
-    return nn.Output(logits=logits)
+    return {label: nn.fc(both, 1) for label in x.labels}
 """
+
+
+def test_several_outputs_and_named_tensors_over_both_protocols(tmp_path):
+    (tmp_path / "net.py").write_text(NET)
+    slots = [*SLOTS, {"name": "buy", "kind": "label"}]
+    (update,) = publish_days(tmp_path, 1, slots=slots, model={"name": f"{tmp_path}/net.py:net"})
+    owed = Predictor(update).predict(SPELLED_OUT, fetch=["score_click", "score_buy", "item_vector"])
+    items = {"item_id": COLUMNS["item_id"]}
+    tensors = {"item_id": np.array(COLUMNS["item_id"]), "user": np.array([USERS[1]], np.uint64)}
+    with Served(update) as served, client_of(served) as client:
+        reply = served.score()
+        assert reply["outputs"] == ["score_click", "score_buy"]
+        found = dict(zip(reply["outputs"], np.transpose(reply["scores"]), strict=True))
+        found |= served.score({"columns": items, "fetch": ["item_vector"]})["fetched"]
+        answers = [found, served.score(REQUEST | {"fetch": list(owed)})["fetched"]]
+        for binary in True, False:
+            outputs = [triton.InferRequestedOutput(name, binary) for name in owed]
+            result = client.infer("m", inputs_of(tensors), outputs=outputs)
+            answers.append({name: result.as_numpy(name) for name in owed})
+        result = client.infer("m", inputs_of(tensors))
+        answers.append(found | {name: result.as_numpy(name) for name in reply["outputs"]})
+        vector = {"name": "item_vector", "datatype": "FP32", "shape": [-1, 3]}
+        assert client.get_model_metadata("m")["outputs"][2:] == [vector]
+    for answer, name in itertools.product(answers, owed):
+        np.testing.assert_allclose(answer[name], owed[name], atol=1e-6)
