@@ -5,10 +5,10 @@ python benchmarks/endpoint.py [--keys 10000000] [--seconds 60]
 
 import argparse
 import contextlib
-import http.client
 import itertools
 import os
 import re
+import socket
 import subprocess
 import tempfile
 import time
@@ -75,18 +75,29 @@ def serving(run: Path) -> Iterator[tuple[str, psutil.Process]]:
             server.terminate()
 
 
-def post(connection: http.client.HTTPConnection, body: bytes) -> tuple[int, Any]:
-    connection.request("POST", "/score", body)
-    reply = connection.getresponse()
-    return reply.status, orjson.loads(reply.read())
+class Client:
+    """One connection. `http.client` would take as long over a request as the server's HTTP."""
+
+    def __init__(self, address: str) -> None:
+        host, port = address.split(":")
+        self._socket = socket.create_connection((host, int(port)))
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._replies = self._socket.makefile("rb")
+
+    def post(self, body: bytes) -> tuple[int, Any]:
+        head = b"POST /score HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n" % len(body)
+        self._socket.sendall(head + body)
+        status = int(self._replies.readline().split()[1])
+        headers = dict(line.split(b":", 1) for line in iter(self._replies.readline, b"\r\n"))
+        return status, orjson.loads(self._replies.read(int(headers[b"content-length"])))
 
 
 def latencies(model: Path, address: str, requests: list[Any], worker: psutil.Process) -> None:
-    """In alternating rounds. The client shares the core, and its time counts too."""
-    predictor, connection = Predictor(model), http.client.HTTPConnection(address)
+    """In alternating rounds. The client shares the core, and parses the reply as it is timed."""
+    predictor, connection = Predictor(model), Client(address)
     ways = {
         "In process": lambda rows, context, _: predictor.predict(rows, context=context),
-        "Over HTTP": lambda _, __, body: post(connection, body)[1]["scores"],
+        "Over HTTP": lambda _, __, body: connection.post(body)[1]["scores"],
     }
     np.testing.assert_allclose(*(way(*requests[0]) for way in ways.values()), atol=1e-6)
     seconds: dict[str, list[float]] = {name: [] for name in ways}
@@ -99,15 +110,15 @@ def latencies(model: Path, address: str, requests: list[Any], worker: psutil.Pro
             seconds[name].append(time.perf_counter() - began)
         used[name] += time.process_time()
     used["Over HTTP"] += sum(worker.cpu_times()) - before
-    own, http_ = (
+    own, served = (
         1000 * np.array([*np.percentile(seconds[name], [50, 99]), used[name] / len(requests)])
         for name in ways
     )
     lines = [
         [name, *(f"{ms:.2f} ms" for ms in one)]
-        for name, one in zip(ways, (own, http_), strict=True)
+        for name, one in zip(ways, (own, served), strict=True)
     ]
-    lines.append(["Ratio", *(f"{ratio:.2f}x" for ratio in http_ / own)])
+    lines.append(["Ratio", *(f"{ratio:.2f}x" for ratio in served / own)])
     print(
         table([f"{ROWS} candidates", "Median", "99th percentile", "CPU, mean"], lines), flush=True
     )
@@ -119,12 +130,12 @@ def load(address: str, bodies: list[bytes], deltas: list[Path], published: Path)
 
     def ask(_: int) -> list[tuple[Any, int, float]]:
         connection, replies, turns = (
-            http.client.HTTPConnection(address),
+            Client(address),
             [],
             itertools.cycle(bodies),
         )
         while (asked := time.monotonic()) < end:
-            status, reply = post(connection, next(turns))
+            status, reply = connection.post(next(turns))
             is_whole = status == 200 and len(reply["scores"]) == ROWS and all(reply["scores"])
             replies.append((is_whole, reply.get("steps"), time.monotonic() - asked))
         return replies

@@ -9,8 +9,9 @@ def compile_kernels() -> None:
     from slotrain._compiling import compiling_ahead
     from slotrain._native import cache
     from slotrain.trainer.runtime.warming import for_everything
+    from slotrain.trainer.server.warming import warm_up_server
 
-    began, warm_ups = time.time(), for_everything()
+    began, warm_ups = time.time(), [*for_everything(), warm_up_server]
     cache.check_chosen_folder()
     with terminal.noting_compilation(), compiling_ahead(lambda: warm_ups):
         for warm_up in warm_ups:

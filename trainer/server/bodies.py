@@ -9,7 +9,13 @@ import numpy as np
 import orjson
 
 from slotrain.errors import InputError, suggest
-from slotrain.trainer.server.limits import BODY_BYTES_MAX, NESTING_MAX, ROWS_MAX, RefusalError
+from slotrain.trainer.server.limits import (
+    BODY_BYTES_MAX,
+    NAMES_MAX,
+    NESTING_MAX,
+    ROWS_MAX,
+    RefusalError,
+)
 from slotrain.trainer.server.skimming import skimmed
 
 Kind = TypeVar("Kind")
@@ -25,6 +31,11 @@ def check_size(size_bytes: int) -> None:
 def check_rows(count: int) -> None:
     if count > ROWS_MAX:
         raise RefusalError(413, f"a request may have {ROWS_MAX:,} rows at most, not {count:,}")
+
+
+def check_names(count: int) -> None:
+    if count > NAMES_MAX:
+        raise RefusalError(413, f"a request may have {NAMES_MAX:,} names at most, not {count:,}")
 
 
 def unpacked(body: bytes, encoding: str) -> bytes:
@@ -55,6 +66,8 @@ def object_in(text: bytes, keys: Collection[str]) -> dict[str, Any]:
     except orjson.JSONDecodeError:
         try:  # Python's clients write a missing number as NaN, which only its own parser takes.
             content, lists = json.loads(text.decode("utf-8-sig")), None
+            if b"\\u" in text:  # It also takes half of a surrogate pair, which is no character.
+                json.dumps(content, ensure_ascii=False).encode()
         except ValueError as error:
             raise InputError(f"the body is not JSON: {error}") from None
     fields = fields_of(content, keys, "the body")
@@ -68,7 +81,8 @@ def object_in(text: bytes, keys: Collection[str]) -> dict[str, Any]:
 def fields_of(content: Any, keys: Collection[str], place: str) -> dict[str, Any]:
     for key in expect(content, dict, place):
         if key not in keys:
-            raise InputError(f"{place} has the unknown key {key[:100]!r}; {suggest(key, keys)}")
+            shown = key[:100]
+            raise InputError(f"{place} has the unknown key {shown!r}; {suggest(shown, keys)}")
     return {key: value for key, value in content.items() if value is not None}
 
 

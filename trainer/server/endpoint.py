@@ -55,6 +55,7 @@ class Endpoint:
                 Route(path, self._guarded(label, handler), methods=[method])
                 for method, path, label, handler in routes
             ],
+            redirect_slashes=False,
             default=request_response(self._guarded("other", self._unknown)),
             lifespan=self._flushing,
         )

@@ -5,6 +5,8 @@ BODY_BYTES_MAX = 16 << 20
 HEAD_BYTES_MAX = 64 << 10
 NESTING_MAX = 32
 ROWS_MAX = 10_000
+#: Of a context, a row, the columns or the inputs. Twice the most slots, for their weights.
+NAMES_MAX = 20_000
 #: A cross with the rows' slots repeats the context for each row. Its size is in characters.
 CONTEXT_TIMES_ROWS_MAX = 256 << 20
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from slotrain._native import I64, U8, jit
 from slotrain.dataset.formats.arrays import from_numpy, in_lists
 from slotrain.errors import InputError, suggest
-from slotrain.trainer.server.bodies import check_rows, expect, fields_of
+from slotrain.trainer.server.bodies import check_names, check_rows, expect, fields_of
+from slotrain.trainer.server.elements import elements_in
 from slotrain.trainer.server.limits import BODY_BYTES_MAX
 
 #: After an input's name, it names the tensor that cuts its values into rows.
@@ -24,7 +24,6 @@ _INTEGERS = {f"{u}INT{n}": f"{u}int{n}".lower() for u in ("", "U") for n in (8, 
 _FLOATS = {f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)}
 _TYPES = {"BOOL": "bool", **_INTEGERS, **_FLOATS, "BYTES": "binary"}
 _INPUT_KEYS = "name", "shape", "datatype", "data", "parameters"
-_LENGTH_BYTES = 4
 
 
 class _Tensor(NamedTuple):
@@ -35,6 +34,7 @@ class _Tensor(NamedTuple):
 
 def columns_of(inputs: list[Any], binary: memoryview) -> dict[str, Any]:
     """`binary` has the bytes of those inputs that have no `data`, in their order."""
+    check_names(len(inputs))
     tensors: dict[str, _Tensor] = {}
     for number, given in enumerate(inputs):
         given = fields_of(given, _INPUT_KEYS, f"input {number}")
@@ -106,35 +106,13 @@ def _of_json(data: list[Any], datatype: str, shape: list[int]) -> Any:
 
 def _of_bytes(content: memoryview, datatype: str) -> Any:
     if datatype == "BYTES":
-        text, offsets = _split(np.frombuffer(content, np.uint8))
-        if not len(offsets):
-            raise InputError("its last element is cut off")
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
-        return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+        return elements_in(content)
     dtype = np.dtype("uint8" if datatype == "BOOL" else _TYPES[datatype])
     if len(content) % dtype.itemsize:
         raise InputError(f"its {len(content):,} bytes are no whole number of {datatype}")
     # The copy is aligned.
     numbers = from_numpy(np.frombuffer(content, dtype).copy(), dtype.type)
     return numbers.cast(pa.bool_()) if datatype == "BOOL" else numbers
-
-
-@jit
-def _split(content: U8) -> tuple[U8, I64]:
-    """Elements that each follow their length, as text and offsets. No offsets if one is cut off."""
-    text = np.empty(len(content), np.uint8)
-    offsets = np.zeros(len(content) // _LENGTH_BYTES + 1, np.int64)
-    at = count = 0
-    while at + _LENGTH_BYTES <= len(content):
-        size = 0
-        for byte in range(_LENGTH_BYTES):
-            size |= int(content[at + byte]) << 8 * byte
-        at += _LENGTH_BYTES + size
-        if at <= len(content):
-            for byte in range(size):
-                text[offsets[count] + byte] = content[at - size + byte]
-            offsets[count + 1], count = offsets[count] + size, count + 1
-    return text, offsets[: count + 1 if at == len(content) else 0]
 
 
 def _column(name: str, tensor: _Tensor, lengths: _Tensor | None) -> Any:
@@ -151,7 +129,3 @@ def _column(name: str, tensor: _Tensor, lengths: _Tensor | None) -> Any:
     if ((counts < 0) | (counts > len(values))).any() or counts.sum() != len(values):
         raise InputError(f"{place}: they should add up to the {len(values):,} values of {name}")
     return in_lists(values, np.concatenate([[0], counts.cumsum(dtype=np.int64)]))
-
-
-def warm_up() -> None:
-    _of_bytes(memoryview(bytes(_LENGTH_BYTES)), "BYTES")

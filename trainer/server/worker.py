@@ -19,7 +19,6 @@ from slotrain._threads import spawn
 from slotrain.errors import SlotrainError
 from slotrain.pserver import TOKEN_VARIABLE
 from slotrain.trainer.output.printing import printable
-from slotrain.trainer.server import tensors
 from slotrain.trainer.server.connection import Guarded
 from slotrain.trainer.server.endpoint import Endpoint
 from slotrain.trainer.server.fleet import Version
@@ -27,7 +26,7 @@ from slotrain.trainer.server.limits import DRAIN_S, IDLE_S
 from slotrain.trainer.server.metrics import Metrics
 from slotrain.trainer.server.model import ServedModel
 from slotrain.trainer.server.scratch import Scratch
-from slotrain.trainer.server.skimming import skimmed
+from slotrain.trainer.server.warming import warm_up_server
 
 #: Scoring leaves the GIL at every kernel, and would wait 5 ms for it whenever a model is opened.
 _SWITCH_S = 0.0005
@@ -87,8 +86,7 @@ def _work(host: str, scratch: Scratch, link: Connection, listener: socket.socket
     logging.basicConfig()
     logging.root.handlers[0].setFormatter(_Printable())
     sys.setswitchinterval(_SWITCH_S)
-    tensors.warm_up()
-    skimmed(b"")
+    warm_up_server()
     # The collector then passes over numba's many objects, and its pauses stay short.
     gc.freeze()
     access = Access(host, os.environ.get(TOKEN_VARIABLE), "serve")

@@ -70,6 +70,7 @@ def test_a_dead_worker_is_replaced_and_sigterm_finishes_what_is_in_flight(
         assert list(served.scratch.iterdir()) == []
 
 
+@pytest.mark.long
 def test_a_start_removes_only_what_a_killed_server_left(updates, tmp_path):
     (users := tmp_path / "slotrain-serve-settings").mkdir()
     with Served(updates[0], TMPDIR=str(tmp_path)) as first:
@@ -159,6 +160,7 @@ for headers in {"authorization": "Bearer sesame"}, {}:
 """
 
 
+@pytest.mark.long
 def test_beyond_loopback_it_needs_a_token(updates, tmp_path):
     with contextlib.closing(Island(tmp_path)) as island:
         island.start()

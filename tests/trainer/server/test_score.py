@@ -9,7 +9,7 @@ import pytest
 import tritonclient.http as triton
 
 from slotrain import Predictor
-from slotrain.trainer.server.limits import BODY_BYTES_MAX, NESTING_MAX, ROWS_MAX
+from slotrain.trainer.server.limits import BODY_BYTES_MAX, NAMES_MAX, NESTING_MAX, ROWS_MAX
 from tests.support.served import (
     COLUMNS,
     CONTEXT,
@@ -92,7 +92,7 @@ def test_no_rows_get_no_scores(server):
         (with_columns(item_id=[1, 2, 3, 1.5]), "row 3, slot item"),
         (with_columns(item_id=[1, 2, {"a": 1}, 4]), "row 2, slot item"),
         (with_columns(item_id=[None, {"a": 1}, None, None]), "row 1, slot item"),
-        (with_columns(item_id=["a", "\ud800", "c", "d"]), "row 1, slot item"),
+        (with_columns(item_id=["a", "\ud800", "c", "d"]), "not JSON"),
         # Past 64 bits the parser gives a float, which must never pass for a key.
         (with_columns(item_id=[1, 2**64, 3, 4]), "row 1, slot item"),
         (with_columns(item_id=[2**63, "a", 2**64 + 1, 4]), "row 2, slot item"),
@@ -120,6 +120,12 @@ def test_rows_are_limited(server):
     for count, status in (ROWS_MAX, 200), (ROWS_MAX + 1, 413):
         for form in {"columns": {"price": [1] * count}}, {"rows": [{"price": 1}] * count}:
             assert server.ask("/score", {"context": context} | form)[0] == status
+
+
+def test_names_are_limited(server):
+    many = {str(number): [] for number in range(NAMES_MAX + 1)}
+    for request in {"rows": [many]}, {"columns": many}, {"context": many, "rows": []}:
+        assert server.ask("/score", request)[0] == 413
 
 
 def test_a_large_context_limits_the_rows(server):
