@@ -191,9 +191,11 @@ def test_metrics_count_requests_and_unknown_keys(server, predictor):
     assert (counts() - before).tolist() == [1, 1, 2, 4, 4, 1, 0]
     assert server.metric("model_steps") == predictor.steps
     assert server.metric("model_age_seconds") > 0
-    share = server.metric("unknown_key_share", slot=ODD)
-    server.score({"rows": [SPELLED_OUT[0] | {ODD: "Atlantis"}] * 5000})
-    assert share + 0.1 < server.metric("unknown_key_share", slot=ODD) < 1
+    shares = [server.metric("unknown_key_share", slot=ODD)]
+    for city in "Atlantis", "Oslo":
+        server.score({"rows": [SPELLED_OUT[0] | {ODD: city}] * 1000})
+        shares.append(server.metric("unknown_key_share", slot=ODD))
+    assert shares[0] < shares[2] < 0.99 * shares[1] < 1
 
 
 NET = """
