@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 
+from slotrain._access import TOKEN_HEADER, bearer
 from slotrain.errors import InputError
 from slotrain.proto import pserver_pb2 as messages
 from slotrain.pserver.config import Tls
@@ -25,7 +26,7 @@ class Link:
         if not (host and port.isdecimal() and 0 < int(port) < 1 << 16) or "/" in host:
             raise InputError(f"a server's address is HOST:PORT, not {address!r}")
         self.address, self._tls, self._timeout_s = address, tls, timeout_s
-        self._token = [] if token is None else [(wire.TOKEN_HEADER, wire.bearer(token))]
+        self._token = [] if token is None else [(TOKEN_HEADER, bearer(token))]
         self.store_id = ""
         options = [
             *wire.shared_options(),

@@ -1,8 +1,6 @@
 """A parameter server: the service behind gRPC, with its token, TLS and health check."""
 
 import contextlib
-import hmac
-import ipaddress
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +10,7 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from slotrain._access import TOKEN_HEADER, Access
 from slotrain.errors import InputError, SlotrainError
 from slotrain.proto import pserver_pb2 as messages
 from slotrain.pserver.config import WORKERS_MAX, Tls
@@ -45,11 +44,7 @@ class Server:
         host = host.strip("[]")
         if not 0 <= port < 1 << 16:
             raise InputError(f"a port is from 0 to 65535, not {port}")
-        if token is None and not _is_loopback(host):
-            raise InputError(
-                f"a server on {host!r} can be reached by others, so it needs a token;"
-                " `slotrain pserver` takes it from SLOTRAIN_TOKEN"
-            )
+        access = Access(host, token, "pserver")
         wire.keep_freed_memory()
         self._service = Service(budget_bytes)
         options = [
@@ -58,7 +53,8 @@ class Server:
             ("grpc.http2.min_ping_interval_without_data_ms", wire.PING_EVERY_MS // 2),
         ]
         self._threads = ThreadPoolExecutor(_THREADS_MAX, "slotrain-pserver")
-        self._server = grpc.server(self._threads, [_Handler(self._service, token)], options=options)
+        handlers = [_Handler(self._service, access)]
+        self._server = grpc.server(self._threads, handlers, options=options)
         self._health = health.HealthServicer()
         self._health.set(wire.SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -97,13 +93,6 @@ class Server:
         self.stop()
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def _credentials(tls: Tls) -> grpc.ServerCredentials:
     if tls.key is None or tls.certificate is None:
         raise InputError("TLS: a server needs both a certificate and its key")
@@ -128,17 +117,15 @@ def _refuse(requests: Iterator[bytes], context: grpc.ServicerContext) -> Any:
 
 
 class _Handler(grpc.GenericRpcHandler):
-    def __init__(self, service: Service, token: str | None) -> None:
-        self._service = service
-        self._bearer = None if token is None else wire.bearer(token).encode()
+    def __init__(self, service: Service, access: Access) -> None:
+        self._service, self._access = service, access
 
     def service(self, details: grpc.HandlerCallDetails) -> Any:
         service, _, method = details.method[1:].partition("/")
         if service != wire.SERVICE.full_name:
             return None
         headers: dict[str, Any] = dict(details.invocation_metadata)
-        given = headers.get(wire.TOKEN_HEADER, "").encode()
-        if self._bearer and not hmac.compare_digest(given, self._bearer):
+        if not self._access.admits(headers.get(TOKEN_HEADER, "")):
             # A handler of streams runs before any message is read.
             return grpc.stream_stream_rpc_method_handler(_refuse)
         store_id = headers.get(wire.STORE_HEADER)

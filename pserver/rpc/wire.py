@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ CALL_BYTES_MAX = 1 << 30
 PIECE_BYTES = 4 << 20
 #: gRPC drops a status whose text, escaped to three bytes for each of its own, passes 8 kB.
 DETAILS_BYTES_MAX = 2000
-TOKEN_HEADER, STORE_HEADER = "authorization", "slotrain-store"
+STORE_HEADER = "slotrain-store"
 
 #: A peer that answers no ping for so long is lost. gRPC answers them with no need for the GIL.
 PING_EVERY_MS, PING_TIMEOUT_MS = 10_000, 20_000
@@ -62,12 +61,6 @@ def keep_freed_memory() -> None:
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 128 << 20)
-
-
-def bearer(token: str) -> str:
-    if not re.fullmatch(r"[!-~]{1,1000}", token):
-        raise InputError("a token must be 1 to 1000 ASCII letters, digits or marks, with no space")
-    return f"Bearer {token}"
 
 
 def read_pem(path: str) -> bytes:

@@ -24,6 +24,7 @@ from slotrain.trainer.cli.inspect import inspect
 from slotrain.trainer.cli.options import Command
 from slotrain.trainer.cli.predict import predict
 from slotrain.trainer.cli.pserver import pserver
+from slotrain.trainer.cli.serve import serve
 from slotrain.trainer.cli.synth import synth
 from slotrain.trainer.cli.train import train
 
@@ -39,6 +40,7 @@ app.command(cls=Command)(check)
 app.command(cls=Command)(train)
 app.command("eval", cls=Command)(evaluate)
 app.command(cls=Command)(predict)
+app.command(cls=Command)(serve)
 app.command(cls=Command)(export)
 app.command(cls=Command)(inspect)
 app.command(cls=Command)(synth)
