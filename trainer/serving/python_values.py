@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from slotrain.dataset.formats.arrays import in_lists
+from slotrain._native import I64, U64
+from slotrain.dataset.formats.arrays import from_numpy, in_lists
 from slotrain.dataset.formats.nested import VECTOR_FIELDS
 from slotrain.dataset.slots import Slot
 from slotrain.errors import InputError
@@ -41,6 +42,7 @@ class ArrayMaker:
         are_numbers = all(not slot.holds_keys or slot.transform == "bucketize" for slot in slots)
         self._name, self._types = name, _TYPES_OF_NUMBERS if are_numbers else _TYPES
         self._are_keys = all(slot.holds_keys and not slot.makes_key for slot in slots)
+        self._has_keys = any(slot.holds_keys and not slot.makes_key for slot in slots)
         self._last_type, self._speller = pa.float64(), speller if self._are_keys else None
 
     def known_type(self, values: list[Any]) -> Any:
@@ -58,6 +60,10 @@ class ArrayMaker:
             return pa.array(series) if hasattr(series, "iloc") else pa.chunked_array(series)
         except _ARROW_FAULTS:
             return self.of_values(series.to_list())
+
+    def of_integers(self, values: I64 | U64) -> Any:
+        """A negative key wraps."""
+        return from_numpy(values, np.uint64) if self._are_keys else self.of_values(values.tolist())
 
     def of_values(self, values: list[Any]) -> Any:
         try:
@@ -86,6 +92,9 @@ class ArrayMaker:
             return pa.array([value and value % 2**64 for value in values], pa.uint64())
         if classes == {dict} and all(value is None or is_vector_dict(value) for value in values):
             return pa.array(values, pa.struct(VECTOR_FIELDS))
+        if self._has_keys and float in classes and any(rounded := list(map(_if_rounded, values))):
+            # Alone, the reader refuses it by its row. Among words it would be read as one.
+            return pa.array(rounded, pa.float64())
         if not any(issubclass(kind, LISTS) for kind in classes):
             is_mixed = len(classes) > 1 and any(issubclass(k, SPELLED_CLASSES) for k in classes)
             # Among numbers Arrow would take True for 1, and among dates it would cut a time short.
@@ -95,13 +104,19 @@ class ArrayMaker:
         return in_lists(items, np.cumsum([0, *map(len, lists)]))
 
 
-def arrays_of(makers: Sequence[ArrayMaker], columns: Sequence[list[Any]]) -> list[Any]:
-    """A call into Arrow costs as much as a hundred values, so columns of one type share one."""
+def arrays_of(makers: Sequence[ArrayMaker], columns: Sequence[Any]) -> list[Any]:
+    """Each column is a list, or an array of 64-bit integers.
+
+    A call into Arrow costs as much as a hundred values, so columns of one type share one.
+    """
     alike: dict[Any, list[int]] = {}
-    for at, values in enumerate(columns):
-        alike.setdefault(makers[at].known_type(values), []).append(at)
-    alike.pop(None, None)
     arrays: dict[int, Any] = {}
+    for at, values in enumerate(columns):
+        if isinstance(values, list):
+            alike.setdefault(makers[at].known_type(values), []).append(at)
+        else:
+            arrays[at] = makers[at].of_integers(values)
+    alike.pop(None, None)
     for kind, places in alike.items():
         rows = len(columns[places[0]])
         with contextlib.suppress(*_ARROW_FAULTS):  # such as an integer that is too large
@@ -111,6 +126,11 @@ def arrays_of(makers: Sequence[ArrayMaker], columns: Sequence[list[Any]]) -> lis
         arrays[at] if at in arrays else makers[at].of_values(values)
         for at, values in enumerate(columns)
     ]
+
+
+def _if_rounded(value: Any) -> float | None:
+    """A float too large to be exact, such as a JSON parser makes of an integer beyond 64 bits."""
+    return value if type(value) is float and abs(value) >= 2**53 else None
 
 
 def _as_list(value: Any) -> Sequence[Any]:
