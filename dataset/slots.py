@@ -27,7 +27,17 @@ _FLOAT_DTYPES = ("float", "float32", "float64")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 #: The settings that only one kind of slot has a use for.
 _SETTINGS_OF = {
-    "sparse": ("table", "pool", "max_len", "keep", "target", "embedding_dim", "weights", "cross"),
+    "sparse": (
+        "table",
+        "pool",
+        "max_len",
+        "keep",
+        "target",
+        "embedding_dim",
+        "weights",
+        "cross",
+        "floats",
+    ),
     "label": ("classes", "continuous", "loss_weight", "positive", "negative", "threshold"),
 }
 
@@ -37,8 +47,16 @@ USUAL_TIMES = "iso_or_unix"
 #: The `weights` of a cross whose parts have some.
 PRODUCT = "product"
 
-_READING_SETTINGS = ("column", "separator", "transform", "time_format", "weights", "dtype")
-_RANGED_SETTINGS = ("name", "column", "weights", "cross")
+_READING_SETTINGS = (
+    "column",
+    "separator",
+    "transform",
+    "time_format",
+    "weights",
+    "floats",
+    "dtype",
+)
+_RANGED_SETTINGS = ("name", "column", "weights", "cross", "floats")
 
 _Class = TypeVar("_Class", bound=type[Any])
 
@@ -114,6 +132,8 @@ class Slot:
     embedding_dim: PositiveInt | None = None
     #: Two or more slots or columns. It has a key for each way to take one key from each.
     cross: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
+    #: For a sequence: columns with a number for each key, which are read as `weights` are.
+    floats: tuple[Annotated[str, Field(min_length=1)], ...] | None = None
 
     @field_validator("positive", "negative", mode="before")
     @classmethod
@@ -123,10 +143,10 @@ class Slot:
             return (str(value), str(value).lower(), str(value).upper(), str(int(value)))
         return value
 
-    @field_validator("mean", "std", "clip", mode="before")
+    @field_validator("mean", "std", "clip", "floats", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, int | float) else value
+        return (value,) if isinstance(value, int | float | str) else value
 
     def __post_init__(self) -> None:
         for fault in self._faults():
@@ -147,8 +167,11 @@ class Slot:
                 yield "a label has no clip, since its scores could not be turned back"
         elif self.transform and self.kind not in ("dense", "skip", self.makes_key and "sparse"):
             yield f"{self.transform} needs a dense slot, and this is a {self.kind} slot"
-        if self.weights and (self.transform or self.dtype in _FLOAT_DTYPES):
-            yield "weights need a list of keys, so it can have no transform and no float dtype"
+        for setting in "weights", "floats":
+            if getattr(self, setting) and (self.transform or self.dtype in _FLOAT_DTYPES):
+                yield f"{setting} need a list of keys, so it can have no transform or float dtype"
+        if self.floats and self.max_len is None:
+            yield "floats stand beside a sequence, so it needs a max_len"
         if self.time_format and self.kind in ("sparse", "id") and not self.makes_key:
             yield "time_format needs a transform, such as `weekday`, or a dense slot"
         for setting in _READING_SETTINGS if self.cross else ():
@@ -216,6 +239,12 @@ class Slot:
         return dataclasses.replace(self, kind="sparse")
 
     @property
+    def beside(self) -> str | None:
+        """For a slot that `expand` made of a sequence's `floats`: that sequence."""
+        sequence = self.name.removesuffix(f"[{self.weights}]")
+        return sequence if self.weights and sequence != self.name else None
+
+    @property
     def weight_list(self) -> "Slot":
         """What a format reads for its `weights`."""
         name, separator = f"{self.name}.weights", self.separator
@@ -229,11 +258,21 @@ def text_twin(slot: Slot) -> Slot:
 
 
 def expand(slot: Slot) -> list[Slot]:
-    """The slots that `C{1..26}` stands for."""
+    """The slots that `C{1..26}` stands for, each followed by those of its `floats`."""
     each = spelled_out({setting: getattr(slot, setting) for setting in _RANGED_SETTINGS})
     if each[0]["name"] == slot.name:
+        return _with_floats(slot)
+    return [one for settings in each for one in _with_floats(dataclasses.replace(slot, **settings))]
+
+
+def _with_floats(slot: Slot) -> list[Slot]:
+    """Each of the floats becomes the same keys again, weighted by it, and so stays aligned."""
+    if not slot.floats or slot.kind == "skip":
         return [slot]
-    return [dataclasses.replace(slot, **settings) for settings in each]
+    shared = {name: getattr(slot, name) for name in ("dtype", "separator", "max_len", "keep")}
+    shared["column"] = slot.name if slot.column is None else slot.column
+    own = [Slot(f"{slot.name}[{name}]", "sparse", weights=name, **shared) for name in slot.floats]
+    return [dataclasses.replace(slot, floats=None), *own]
 
 
 def spelled_out(settings: Mapping[str, Any]) -> list[dict[str, Any]]:

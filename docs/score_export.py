@@ -86,6 +86,8 @@ class Export:
             keys = keys[:limit] if slot["keep"] == "first" else keys[-limit:]
             if entry["kind"] == "mask":
                 result[: len(keys)] = 1
+            elif entry["kind"] == "weights":
+                result[: len(keys)] = [weight for _, weight in keys]
             elif keys:
                 table, zeros = self.tables[entry["tables"][number]], np.zeros(result.shape[1])
                 vectors = np.array([np.multiply(table.get(key, zeros), by) for key, by in keys])

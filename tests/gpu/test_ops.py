@@ -8,7 +8,7 @@ import pytest
 from slotrain import nn
 from slotrain._native.cuda.device import Device
 from slotrain._native.cuda.program import Array, CudaGraph, Launch
-from slotrain.dataset.slots import Layout, Slot
+from slotrain.dataset.slots import Layout, Slot, expand
 from slotrain.trainer import models
 from slotrain.trainer.cuda.network import CudaNetwork, kernel_source
 from slotrain.trainer.graph.calls import Buffer, Calls
@@ -25,10 +25,19 @@ SLOTS = [
     Slot("price", "dense", 3),
     Slot("user", "sparse"),
     Slot("item", "sparse"),
-    Slot("seen", "sparse", table="item", max_len=2, target="item", pool="mean", keep="last"),
-    Slot("first", "sparse", max_len=2, keep="first", weights="counts"),
+    Slot(
+        "seen",
+        "sparse",
+        table="item",
+        max_len=2,
+        target="item",
+        pool="mean",
+        keep="last",
+        floats="age",
+    ),
+    Slot("first", "sparse", max_len=2, keep="first", weights="counts", floats="dwell"),
 ]
-LAYOUT = Layout(SLOTS)
+LAYOUT = Layout([one for slot in SLOTS for one in expand(slot)])
 
 
 def unary(x):
@@ -62,7 +71,28 @@ def losses(x):
     return classes + nn.logistic_loss(nn.softmax(h)[:, [0, 2, 0]].sum(axis=1), x["click"])
 
 
+def products(x):
+    e, weight = x.embed("e", 6), nn.parameter("weight", (6, 5))
+    pairs = (e @ weight * np.arange(5)) @ nn.transpose(nn.fc(e[:, 1:], 5))
+    turned = nn.transpose(e.reshape(-1, 4, 2, 3), [0, 2, 1, 3])
+    return nn.concat(pairs.flatten(), (turned * nn.stop_gradient(turned)).flatten())
+
+
+def transformer(x):
+    e = nn.concat(*(nn.fc(x.embed("e", 3), 2, name) for name in ("gelu", "silu", "leaky_relu")))
+    mask = nn.concat(x.sequence("e", 3, "seen").mask, x.sequence("e", 3, "first").mask)
+    return nn.self_attention(nn.layer_norm(e), mask, heads=2)
+
+
+def floats(x):
+    ages, dwells = (x.sequence_floats(name).popitem()[1] for name in ("seen", "first"))
+    return nn.fc(nn.concat(ages, dwells), 2)
+
+
 PIECES = {
+    "products": products,
+    "transformer": transformer,
+    "floats": floats,
     "unary": unary,
     "binary": binary,
     "reductions": reductions,

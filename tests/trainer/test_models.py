@@ -36,7 +36,7 @@ def run(graph, layout=LAYOUT, rows=9):
 
 
 def test_the_registry():
-    assert len(models.NAMES) == 10
+    assert len(models.NAMES) == 12
     with pytest.raises(InputError, match="did you mean deepfm"):
         models.built_in("deep_fm")
 
@@ -54,8 +54,8 @@ def test_a_model_passes_its_twins_and_gradient_check(name):
 @pytest.mark.parametrize("slots", [SPARSE, SPARSE[:1], [DENSE], [*MORE_LABELS, DENSE, *SPARSE]])
 def test_a_model_fits_any_slots(name, slots):
     layout = Layout([CLICK, *slots])
-    if name == "din" and SPARSE[2] not in slots:
-        with pytest.raises(InputError, match="the model din: it needs a history"):
+    if name in ("din", "bst") and SPARSE[2] not in slots:
+        with pytest.raises(InputError, match=f"the model {name}: it needs a history"):
             trace(models.built_in(name), layout, SMALL)
         return
     _, training = run(trace(models.built_in(name), layout, SMALL), layout)
@@ -93,7 +93,7 @@ OWN_WIDTHS = [
 
 @pytest.mark.parametrize("name", models.NAMES)
 def test_a_slot_has_its_own_width_or_the_model_says_why_not(name):
-    if name in ("lr", "fm", "deepfm", "dlrm"):
+    if name in ("lr", "fm", "deepfm", "dlrm", "wukong"):
         with pytest.raises(InputError, match=f"the model {name}: .*slot user .*embedding_dim of 5"):
             trace(models.built_in(name), Layout(OWN_WIDTHS), SMALL)
         return
@@ -132,7 +132,7 @@ MISTAKES = [
     ("np.exp(x.dense)", "NumPy cannot read"),
     ("float(x.dense.mean())", "no numbers"),
     ("[row for row in x.dense]", "no numbers"),
-    ("x.dense * np.ones(3)", "cannot multiply a tensor and a ndarray"),
+    ("x.dense * [1, 2, 3]", "cannot multiply a tensor and a list"),
     ("x.dense[0]", "must keep all rows"),
     ("x.dense[:2]", "must keep all rows"),
     ("x.dense[..., ::-1, :]", "must keep all rows"),

@@ -121,3 +121,11 @@ KERNEL(mark_keys, Matrix out, Ints offsets, Long slot, Long slots) {
         out[i] = i % out.columns < offsets[at + 1] - offsets[at];
     }
 }
+
+KERNEL(mark_weights, Matrix out, Ints offsets, Long slot, Long slots, Long limit, Floats weights) {
+    EACH(i, out.size) {
+        Long at = i / out.columns * slots + slot, end = offsets[at + 1];
+        Long key = (limit < 0 ? greater(offsets[at], end + limit) : offsets[at]) + i % out.columns;
+        out[i] = key < end ? weights[key] : 0.0f;
+    }
+}

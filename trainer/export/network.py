@@ -15,6 +15,7 @@ from slotrain.dataset.slots import Slot
 from slotrain.errors import InputError
 from slotrain.trainer.graph.graph import Graph, Node, Op
 from slotrain.trainer.ops import (
+    activation,
     batch_norm,
     binary,
     columns,
@@ -22,16 +23,22 @@ from slotrain.trainer.ops import (
     dropout,
     fc,
     fm,
+    layer_norm,
     lookup,
+    matmul,
     parameter,
     reduce,
+    self_attention,
     softmax,
     take,
+    transpose,
     unary,
 )
 from slotrain.trainer.serving.loaded import LoadedModel
 
 _OPSET, _IR_VERSION = 18, 8
+#: A score so low that nothing is left of it after softmax.
+_MASKED = -1e30
 _ARITHMETIC = {"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div"}
 
 
@@ -99,7 +106,7 @@ class _Net:
     def floats(self, values: ArrayLike) -> str:
         return self._constant(np.asarray(values, np.float32))
 
-    def integers(self, values: Sequence[int]) -> str:
+    def integers(self, values: int | Sequence[int]) -> str:
         return self._constant(np.asarray(values, np.int64))
 
     def _constant(self, array: Any) -> str:
@@ -167,7 +174,7 @@ def _lookup(op: lookup.Lookup, net: _Net, node: Node) -> str:
 
 @_emit.register
 def _mask(op: lookup.SequenceMask, net: _Net, node: Node) -> str:
-    return net.input("mask", node, slots=[op.slot])
+    return net.input("weights" if op.weighted else "mask", node, slots=[op.slot])
 
 
 @_emit.register
@@ -266,3 +273,61 @@ def _dot_interaction(op: dot_interaction.DotInteraction, net: _Net, node: Node, 
     later, earlier = np.tril_indices(count, -1)
     places = net.integers((later * count + earlier).tolist())
     return net.call("Gather", net.reshape(dots, [count * count], per_row=True), places, axis=1)
+
+
+@_emit.register
+def _constant_array(op: binary.ConstantArray, net: _Net, node: Node) -> str:
+    return net.floats(np.reshape(op.values, node.shape))
+
+
+@_emit.register
+def _stop_gradient(op: columns.StopGradient, net: _Net, node: Node, x: str) -> str:
+    return x
+
+
+@_emit.register
+def _matmul(op: matmul.Matmul, net: _Net, node: Node, a: str, b: str) -> str:
+    return net.call("MatMul", a, b)
+
+
+@_emit.register
+def _transpose(op: transpose.Transpose, net: _Net, node: Node, x: str) -> str:
+    first, rank = op.axis + node.per_row, len(node.shape) + node.per_row
+    return net.call("Transpose", x, perm=[*range(first), first + 1, first, *range(first + 2, rank)])
+
+
+@_emit.register
+def _gated(op: activation.Gated, net: _Net, node: Node, x: str) -> str:
+    if op.function == "leaky_relu":
+        return net.call("LeakyRelu", x, alpha=activation.LEAK)
+    if op.function == "silu":
+        return net.call("Mul", x, _sigmoid(net, x))
+    twice = net.call(
+        "Add", net.call("Erf", net.call("Mul", x, net.floats(0.5**0.5))), net.floats(1)
+    )
+    return net.call("Mul", net.call("Mul", x, net.floats(0.5)), twice)
+
+
+@_emit.register
+def _layer_norm(op: layer_norm.LayerNorm, net: _Net, node: Node, *inputs: str) -> str:
+    return net.call("LayerNormalization", *inputs, epsilon=batch_norm.EPSILON)
+
+
+@_emit.register
+def _self_attention(
+    op: self_attention.SelfAttention, net: _Net, node: Node, x: str, mask: str
+) -> str:
+    length, depth = node.shape[0], node.shape[1] // op.heads
+    parts = net.reshape(x, [length, 3, op.heads, depth], per_row=True)
+    queries, keys, values = (
+        net.call("Transpose", net.call("Gather", parts, net.integers(part), axis=2), perm=order)
+        for part, order in enumerate([[0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]])
+    )
+    of_keys, of_queries = (
+        net.call("Equal", net.reshape(mask, shape, per_row=True), net.floats(0))
+        for shape in ([1, 1, length], [length, 1])
+    )
+    scores = net.call("Mul", net.call("MatMul", queries, keys), net.floats(depth**-0.5))
+    shares = net.call("Softmax", net.call("Where", of_keys, net.floats(_MASKED), scores))
+    mixed = net.call("Transpose", net.call("MatMul", shares, values), perm=[0, 2, 1, 3])
+    return net.call("Where", of_queries, net.floats(0), net.reshape(mixed, node.shape, True))

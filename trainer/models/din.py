@@ -2,7 +2,7 @@
 
 from slotrain.trainer import nn
 from slotrain.trainer.models._arguments import Rate, Size, Sizes
-from slotrain.trainer.ops.tensor import ModelError
+from slotrain.trainer.models._histories import histories, other_features
 
 
 def din(
@@ -14,24 +14,8 @@ def din(
     batch_norm: bool = False,
     dropout: Rate = 0.0,
 ) -> nn.Tensor:
-    sparse = [slot for slot in x.slots if slot.holds_keys]
-    histories = {slot.name: slot.target for slot in sparse if slot.target is not None}
-    if not histories:
-        raise ModelError(
-            "it needs a history: a sparse slot with a max_len, and a target that names the slot"
-            " of the candidate"
-        )
-    pooled = [slot.name for slot in sparse if slot.name not in histories]
-    features = [x.embed_flat("embedding", embedding_dim, pooled), x.dense]
-    for name, target in histories.items():
-        width, wanted = x.width(name, embedding_dim), x.width(target, embedding_dim)
-        if width != wanted:
-            raise ModelError(
-                f"the history {name} is {width} wide and its target {target} {wanted}; give them"
-                " one `table`, or one embedding_dim"
-            )
-        history = x.sequence("embedding", width, name)
-        candidate = x.embed("embedding", width, [target])
+    features = other_features(x, embedding_dim)
+    for _, history, candidate in histories(x, embedding_dim):
         features.append(nn.attention(history, candidate, attention_hidden, normalize))
     deep = nn.mlp(nn.concat(*features), hidden, batch_norm=batch_norm, dropout=dropout)
     return nn.fc(deep, x.outputs)

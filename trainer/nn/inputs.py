@@ -7,7 +7,7 @@ from slotrain.dataset.slots import Layout, Slot
 from slotrain.errors import suggest
 from slotrain.trainer.ops.columns import ReadSlots
 from slotrain.trainer.ops.functions import concat
-from slotrain.trainer.ops.lookup import History, lookup, sequence
+from slotrain.trainer.ops.lookup import History, SequenceMask, lookup, sequence
 from slotrain.trainer.ops.tensor import ModelError, Tensor, apply
 
 
@@ -32,7 +32,7 @@ class Inputs:
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return self._layout.slots
+        return tuple(slot for slot in self._layout.slots if not slot.beside)
 
     @property
     def labels(self) -> dict[str, int]:
@@ -86,9 +86,18 @@ class Inputs:
         """The rows of one slot's keys, unpooled, from the tables that `embed` would use."""
         return sequence(name, self._sparse(slot), width)
 
+    def sequence_floats(self, slot: str) -> dict[str, Tensor]:
+        """A sequence's `floats` by name, each [rows, max_len], with zeros where it has no key."""
+        name = self._sparse(slot).name
+        return {
+            own.weights: apply(SequenceMask(own.name, weighted=True), [], [own.max_len])
+            for own in self._layout.sparse
+            if own.beside == name and own.weights and own.max_len
+        }
+
     def _chosen(self, slots: Sequence[str] | None) -> Sequence[Slot]:
         if slots is None:
-            return self._layout.sparse
+            return [slot for slot in self.slots if slot.holds_keys]
         return [self._sparse(slot) for slot in ([slots] if isinstance(slots, str) else slots)]
 
     def _slot(self, name: str) -> Slot:

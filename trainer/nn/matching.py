@@ -17,12 +17,14 @@ from slotrain._native import F32
 from slotrain.dataset.slots import Layout
 from slotrain.trainer.graph.graph import Node
 from slotrain.trainer.nn.roles import Roles
+from slotrain.trainer.ops.activation import Gated
 from slotrain.trainer.ops.batch_norm import BatchNorm
 from slotrain.trainer.ops.binary import Binary
-from slotrain.trainer.ops.columns import Concat, ReadSlots, Reshape
+from slotrain.trainer.ops.columns import Concat, ReadSlots, Reshape, StopGradient
 from slotrain.trainer.ops.dot_interaction import DotInteraction
 from slotrain.trainer.ops.dropout import Dropout
 from slotrain.trainer.ops.fc import Fc
+from slotrain.trainer.ops.layer_norm import LayerNorm
 from slotrain.trainer.ops.lookup import Lookup
 from slotrain.trainer.ops.parameter import ReadParameter
 from slotrain.trainer.ops.reduce import Repeat
@@ -33,7 +35,18 @@ from slotrain.trainer.ops.unary import Unary
 #: Strings, in the shape of a node's row.
 Names: TypeAlias = NDArray[Any]
 
-_KEEP_FEATURES_APART = (BatchNorm, Binary, Dropout, Repeat, Reshape, ShuffleBatch, Unary)
+_KEEP_FEATURES_APART = (
+    BatchNorm,
+    Binary,
+    Dropout,
+    Gated,
+    LayerNorm,
+    Repeat,
+    Reshape,
+    ShuffleBatch,
+    StopGradient,
+    Unary,
+)
 
 
 class FeatureNames:

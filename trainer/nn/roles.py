@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 
 from slotrain.trainer.graph.graph import Graph, Node
-from slotrain.trainer.ops.binary import Binary, Constant
-from slotrain.trainer.ops.columns import Concat, ReadSlots, Reshape
+from slotrain.trainer.ops.binary import Binary, Constant, ConstantArray
+from slotrain.trainer.ops.columns import Concat, ReadSlots, Reshape, StopGradient
 from slotrain.trainer.ops.dropout import Dropout
 from slotrain.trainer.ops.fc import Fc
 from slotrain.trainer.ops.lookup import Lookup, SequenceMask
@@ -20,9 +20,9 @@ from slotrain.trainer.ops.reduce import Repeat
 from slotrain.trainer.ops.shuffle_batch import ShuffleBatch
 from slotrain.trainer.ops.take import Take
 
-_UNNAMED = re.compile(r"(fc|batch_norm)_\d+\.(\w+)")
-_SOURCES = (Constant, Lookup, ReadParameter, ReadSlots, SequenceMask)
-_KEEP_VALUES = (Concat, Dropout, Repeat, Reshape, ShuffleBatch, Take)
+_UNNAMED = re.compile(r"(fc|batch_norm|layer_norm)_\d+\.(\w+)")
+_SOURCES = (Constant, ConstantArray, Lookup, ReadParameter, ReadSlots, SequenceMask)
+_KEEP_VALUES = (Concat, Dropout, Repeat, Reshape, ShuffleBatch, StopGradient, Take)
 _DENSE, _TRUNK = "dense", "trunk"
 
 

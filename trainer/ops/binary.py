@@ -77,3 +77,11 @@ class Constant(Op):
 
     def emit(self, plan: Draft, out: Value, inputs: Sequence[Value]) -> None:
         plan.call(fill, out.data, self.value)
+
+
+@dataclass(frozen=True)
+class ConstantArray(Op):
+    values: tuple[float, ...]
+
+    def emit(self, plan: Draft, out: Value, inputs: Sequence[Value]) -> None:
+        out.data = plan.constant(self.values, "float32").with_columns(out.data.columns)

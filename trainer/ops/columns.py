@@ -69,3 +69,9 @@ class Reshape(Op):
         (x,) = inputs
         out.data = x.data.with_columns(out.data.columns)
         return lambda gradient: plan.hand_over(x, gradient)
+
+
+@dataclass(frozen=True)
+class StopGradient(Op):
+    def emit(self, plan: Draft, out: Value, inputs: Sequence[Value]) -> None:
+        out.data, out.trained = inputs[0].data, False

@@ -2,8 +2,8 @@
 
 import math
 
-from slotrain.trainer.ops.columns import Concat
-from slotrain.trainer.ops.tensor import ModelError, Tensor, apply, apply_like, row_shape
+from slotrain.trainer.ops.columns import Concat, StopGradient
+from slotrain.trainer.ops.tensor import ModelError, Operand, Tensor, apply, apply_like, row_shape
 from slotrain.trainer.ops.unary import Unary
 
 
@@ -21,9 +21,14 @@ def concat(*tensors: Tensor, axis: int = -1) -> Tensor:
     return apply(Concat(along), filled, (*shapes[0][:along], size, *shapes[0][along + 1 :]))
 
 
-def where(condition: Tensor, a: Tensor | float, b: Tensor | float) -> Tensor:
+def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     """`a` where the condition, a comparison, holds and `b` elsewhere. Both must be finite."""
     return condition * a + (1 - condition) * b
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    """The same numbers, through which nothing learns."""
+    return apply_like(StopGradient(), [x])
 
 
 def relu(x: Tensor) -> Tensor:

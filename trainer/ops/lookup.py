@@ -191,13 +191,41 @@ def mark_keys(out: Matrix, offsets: Ints, slot: int, slots: int) -> None:
             out[row, position] = position < count
 
 
+def _weights_twin(out: Matrix, offsets: Ints, slot: int, slots: int, *rest: Any) -> None:
+    limit, weights = rest
+    for row, line in enumerate(out):
+        own = weights[offsets[row * slots + slot] : offsets[row * slots + slot + 1]]
+        own = own[:limit] if limit > 0 else own[limit:]
+        line[:] = np.pad(own, (0, len(line) - len(own)))
+
+
+@kernel(_weights_twin)
+def mark_weights(
+    out: Matrix, offsets: Ints, slot: int, slots: int, limit: int, weights: Floats
+) -> None:
+    for row in range(len(out)):
+        first, count = _keys_of(address_of(offsets) + 4 * (row * slots + slot), limit, -1)
+        for position in range(out.shape[1]):
+            out[row, position] = weights[first + position] if position < count else 0
+
+
+def _limit(slot: Slot) -> int:
+    return min(slot.max_len or 0, VALUES_MAX) * (1 if slot.keep == "first" else -1)
+
+
 @dataclass(frozen=True)
 class SequenceMask(Op):
     slot: str
+    #: Whether a key is marked by its weight, and not by 1.
+    weighted: bool = False
 
     def emit(self, plan: Draft, out: Value, inputs: Sequence[Value]) -> None:
         layout = plan.layout
-        plan.call(mark_keys, out.data, plan.offsets, layout.places[self.slot], len(layout.sparse))
+        keys = out.data, plan.offsets, layout.places[self.slot], len(layout.sparse)
+        if self.weighted:
+            plan.call(mark_weights, *keys, _limit(layout.by_name[self.slot]), plan.key_weights)
+        else:
+            plan.call(mark_keys, *keys)
 
 
 @dataclass(frozen=True)
@@ -214,7 +242,7 @@ class Lookup(Op):
         fields: list[int] = []
         for name, table in zip(self.slots, self.tables, strict=True):
             slot = sparse[numbers[name]]
-            limit = min(slot.max_len or 0, VALUES_MAX) * (1 if slot.keep == "first" else -1)
+            limit = _limit(slot)
             for position in range(abs(limit)) if self.sequence else [-1]:
                 fields += numbers[name], table, slot.pool == "mean", limit, position
         keys = plan.row_starts, plan.offsets, plan.places, plan.constant(fields), len(sparse)

@@ -9,16 +9,19 @@ from contextvars import ContextVar
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from slotrain.errors import InputError
 from slotrain.trainer.graph.graph import Graph, Node, Op
-from slotrain.trainer.ops.binary import Binary, BinaryFunction, Constant
+from slotrain.trainer.ops.binary import Binary, BinaryFunction, Constant, ConstantArray
 from slotrain.trainer.ops.columns import Reshape
 from slotrain.trainer.ops.reduce import Reduce, Reduction, Repeat, StepRows
 from slotrain.trainer.ops.take import Take
 from slotrain.trainer.ops.unary import Unary
 
 MAX_SIZE, _MAX_ROW_SIZE = 2**28, 2**22
+#: A constant is saved as text, with the graph.
+_MAX_CONSTANT_SIZE = 2**20
 
 
 class ModelError(InputError):
@@ -59,7 +62,7 @@ def current_trace() -> Trace:
         raise ModelError("layers can be used only inside a model function") from None
 
 
-Operand: TypeAlias = "Tensor | float"
+Operand: TypeAlias = "Tensor | float | NDArray[Any]"
 
 
 class Tensor:
@@ -135,6 +138,12 @@ class Tensor:
     def __rtruediv__(self, other: float) -> "Tensor":
         return _combine("divide", other, self)
 
+    def __matmul__(self, other: "Tensor | NDArray[Any]") -> "Tensor":
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: NDArray[Any]) -> "Tensor":
+        return matmul(other, self)
+
     def __neg__(self) -> "Tensor":
         return apply_like(Unary("negative"), [self])
 
@@ -178,7 +187,7 @@ class Tensor:
         )
 
     __float__ = __int__ = __index__ = __iter__ = __array__ = _refuse_numbers
-    #: Makes NumPy's scalars leave arithmetic with a tensor to the tensor.
+    #: Makes NumPy's scalars and arrays leave arithmetic with a tensor to the tensor.
     __array_priority__ = 1000
 
 
@@ -281,16 +290,61 @@ def _take(x: Tensor, index: Any) -> Tensor:
     return apply(Take(tuple(chosen.reshape(-1).tolist())), [x], chosen.shape, node.per_row)
 
 
-def _combine(function: BinaryFunction, a: Operand, b: Operand) -> Tensor:
-    """Shapes broadcast as NumPy's do, but the rows always stay the first axis."""
-    for operand in (a, b):
-        if not isinstance(operand, Tensor | numbers.Real):
-            raise ModelError(f"cannot {function} a tensor and a {type(operand).__name__}")
-    shapes = [operand.shape if isinstance(operand, Tensor) else () for operand in (a, b)]
+def constant(values: ArrayLike) -> Tensor:
+    """An array as a tensor without rows, which is saved with the model and does not learn."""
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise ModelError(f"a constant holds real numbers, not {array.dtype}")
+    if not 0 < array.size <= _MAX_CONSTANT_SIZE:
+        raise ModelError(
+            f"a constant holds 1 to {_MAX_CONSTANT_SIZE:,} numbers, not {array.size:,}"
+        )
+    if not (np.abs(array) <= np.finfo(np.float32).max).all():
+        raise ModelError("a constant must be finite in 32 bits; to mask a softmax, add -1e9")
+    op = ConstantArray(tuple(array.astype(np.float32).reshape(-1).tolist()))
+    return apply(op, [], array.shape, per_row=False)
+
+
+def matmul(a: Tensor | NDArray[Any], b: Tensor | NDArray[Any]) -> Tensor:
+    """NumPy's `a @ b`, but each row of the result comes from that row alone."""
+    a, b = (constant(one) if isinstance(one, np.ndarray) else one for one in (a, b))
+    fault = ModelError(f"the shapes {a} and {b} do not fit each other, in matmul")
+    if not node_of(a).shape or len(node_of(b).shape) < 1 + node_of(b).per_row:
+        raise ModelError(f"{fault}, which cannot pair or sum rows; see in_batch_softmax")
+    if 0 in a.shape + b.shape or a.shape[-1] != b.shape[-2:][0]:
+        raise fault
+    if len(b.shape) == 1:
+        return matmul(a, b[:, None])[..., 0]
+    if len(a.shape) == 1:
+        return matmul(a[None], b)[..., 0, :]
+    if len(b.shape) > 2:
+        stack = _common_shape(a.shape[:-2], b.shape[:-2])
+        if stack is None or a.shape[-2] == -1:
+            raise fault
+        a, b = (broadcast(one, (*stack, *one.shape[-2:])) for one in (a, b))
+    # The op cannot be imported here: it uses the kernels of fc, which is traced with this file.
+    return apply(
+        Op.registry["Matmul"](), [a, b], (*node_of(a).shape[:-1], b.shape[-1]), -1 in a.shape
+    )
+
+
+def _common_shape(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Two shapes broadcast as NumPy's do, but the rows always stay the first axis."""
     rank = max(map(len, shapes))
     left, right = ((1,) * (rank - len(shape)) + shape for shape in shapes)
     shape = tuple(n if m == 1 else m for m, n in zip(left, right, strict=True))
     if -1 in shape[1:] or any(n not in (1, size) for n, size in zip(right, shape, strict=True)):
+        return None
+    return shape
+
+
+def _combine(function: BinaryFunction, a: Operand, b: Operand) -> Tensor:
+    a, b = (constant(one) if isinstance(one, np.ndarray) else one for one in (a, b))
+    for operand in (a, b):
+        if not isinstance(operand, Tensor | numbers.Real):
+            raise ModelError(f"cannot {function} a tensor and a {type(operand).__name__}")
+    shape = _common_shape(*(one.shape if isinstance(one, Tensor) else () for one in (a, b)))
+    if shape is None:
         raise ModelError(f"the shapes {a} and {b} do not fit each other, in {function}")
     per_row = shape[:1] == (-1,)
     operands = [

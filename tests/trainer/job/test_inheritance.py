@@ -99,8 +99,8 @@ def same(scores):
 def test_every_slot_setting_has_been_given_a_fate():
     listed = inheritance.WEIGHT_SETTINGS + inheritance.DATA_SETTINGS + inheritance.LABEL_SETTINGS
     # They match the slots, matter only to datasets, weigh the loss, or show in `bounds` or in the
-    # width of a table.
-    harmless = "name", "dtype", "loss_weight", "quantiles", "embedding_dim"
+    # width of a table, or become slots of their own.
+    harmless = "name", "dtype", "loss_weight", "quantiles", "embedding_dim", "floats"
     assert {field.name for field in dataclasses.fields(Slot)} == {*listed, *harmless}
 
 
@@ -224,7 +224,19 @@ def test_histories_keep_their_own_attention_in_another_order(days):
     assert days.tuesday(slots=["click", "item", "liked", "seen"]) == same(monday)
 
 
-@pytest.mark.parametrize("name", NAMES)
+def test_wukong_takes_its_slots_in_another_order_but_no_more_of_them(days):
+    monday = days.monday("model.name=wukong")
+    assert days.tuesday(slots=USUAL[::-1]) == same(monday)
+    with pytest.raises(InputError, match=r"rank_0 has the shape \[5, 8\] in that model"):
+        days.tuesday(slots=[*USUAL, "liked"])
+
+
+def test_bst_takes_floats_beside_its_history(days):
+    monday = days.monday("model.name=bst")
+    assert days.tuesday(seen={"floats": ["liked"]}) == same(monday)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "wukong"])
 def test_a_first_dense_slot_can_be_added(days, caplog, name):
     monday = days.monday(f"model.name={name}", slots=[s for s in USUAL if s != "price"])
     tuesday = days.tuesday()

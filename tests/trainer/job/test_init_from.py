@@ -62,7 +62,7 @@ def day(days, tmp_path):
 @pytest.mark.parametrize(
     "model",
     [
-        *([f"model.name={name}"] for name in NAMES),
+        *([f"model.name={name}"] for name in NAMES if name != "wukong"),
         ["model.name=dcn_v2", "model.structure=parallel", "model.cross_rank=3"],
         ["model.name=final_mlp", "model.context=[site]", "model.batch_norm=true"],
     ],

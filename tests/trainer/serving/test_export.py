@@ -18,6 +18,7 @@ EXAMPLE = Path(__file__).parents[3] / "docs/score_export.py"
 Export = runpy.run_path(str(EXAMPLE))["Export"]
 
 EVERY_OP = """
+import numpy as np
 from slotrain import nn
 
 def net(x, hidden):
@@ -26,6 +27,14 @@ def net(x, hidden):
     b = nn.where(e.max(axis=1) > 0, nn.sqrt(abs(a) + 1), nn.log(a * a + 2))
     c = nn.softmax(e.mean(axis=2))[:, ::-1] + nn.sigmoid(nn.parameter("q", (2, 3))[1])
     return nn.fc(nn.concat(b, c, nn.batch_norm(e).flatten(), nn.relu(x.dense)), x.outputs)
+
+def transformer(x, hidden):
+    e, ramp = x.embed("e", 4, ["city", "item", "tags"]), np.arange(12).reshape(4, 3) / 9
+    pairs = nn.gelu(e @ nn.transpose(e) + ramp[1:]) @ nn.transpose(nn.parameter("p", (4, 3)))
+    vectors, mask = x.sequence("e", 4, "seen")
+    a = nn.self_attention(nn.layer_norm(vectors + 9 * e), mask[:, ::-1], heads=3)
+    b = nn.transpose((ramp @ nn.self_attention(pairs)).reshape(-1, 4, 2, 2), [0, 3, 1, 2])
+    return nn.fc(nn.silu(nn.concat(a.flatten(), b.flatten(), nn.stop_gradient(x.dense))), 1)
 
 def shuffled(x, hidden):
     return nn.fc(nn.shuffle_batch(x.dense), 1)
@@ -63,6 +72,12 @@ def test_a_users_model_with_every_kind_of_label(shop, tmp_path):
     kinds = [f"score_kind_{number}" for number in range(3)]
     assert predictor.outputs == ["score_click", *kinds, "score_amount"]
     np.testing.assert_allclose(predictor.predict(shop.rows), shop.scores(model), 1e-6, 1e-6)
+
+
+def test_the_ops_of_transformers(shop, tmp_path):
+    (tmp_path / "net.py").write_text(EVERY_OP)
+    model = shop.train(tmp_path / "run", f"model.name={tmp_path}/net.py:transformer")
+    assert_export_scores_alike(shop, model, tmp_path / "out")
 
 
 def test_a_delta_is_exported_whole(published, shop, tmp_path):
