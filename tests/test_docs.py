@@ -12,7 +12,7 @@ import trustme
 from ruamel.yaml import YAML
 
 from slotrain import Trainer, nn
-from slotrain.dataset import QueueDataset
+from slotrain.dataset import QueueDataset, Slot
 from slotrain.trainer.config.loading import load_job
 from slotrain.trainer.preflight.synthetic import write_clicks
 from tests.support.jobs import contents, read_json
@@ -143,6 +143,9 @@ def test_a_page_works_from_top_to_bottom(page, tmp_path, tmp_path_factory, monke
         rows.init(batch_size=100, use_var=load_job("job.yaml").data.slots, format="csv")
         rows.set_filelist("clicks.csv")
         assert Trainer(reader.names["net"], rows).train_from_dataset(rows)["rows"] == 600
+        slots = [Slot("click", "label"), Slot("seen", "sparse", max_len=3)]
+        rows.init(use_var=slots)
+        assert Trainer(reader.names["transformer"], rows).train_from_dataset(rows)["rows"] == 600
 
 
 def test_every_block_is_run_or_listed():

@@ -8,9 +8,9 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from slotrain._native import address_of, inline
-from slotrain._native.vector import SPAN, if_above, load, put
+from slotrain._native.vector import SPAN, if_above
 from slotrain.trainer.cpu.exponential import LOG2_E, power_of_two
-from slotrain.trainer.cpu.vectors import FLOAT_BYTES
+from slotrain.trainer.cpu.spans import read, write
 from slotrain.trainer.graph.calls import Backward, Buffer, Draft, Value
 from slotrain.trainer.graph.graph import Op
 from slotrain.trainer.graph.kernel import Floats, kernel
@@ -59,9 +59,8 @@ def _gated_twin(out: Floats, x: Floats, kind: int) -> None:
 @kernel(_gated_twin)
 def gated(out: Floats, x: Floats, kind: int) -> None:
     for i in range(0, len(x), SPAN):
-        at, count = i * FLOAT_BYTES, min(len(x) - i, SPAN)
-        value = load(address_of(x) + at, 0, count)
-        put(address_of(out) + at, 0, count, value * _gate(value, kind)[0])
+        value = read(address_of(x), i, len(x))
+        write(address_of(out), i, len(x), value * _gate(value, kind)[0])
 
 
 def _gradient_twin(gradient: Floats, x: Floats, kind: int) -> None:
@@ -72,10 +71,9 @@ def _gradient_twin(gradient: Floats, x: Floats, kind: int) -> None:
 @kernel(_gradient_twin)
 def gated_gradient(gradient: Floats, x: Floats, kind: int) -> None:
     for i in range(0, len(x), SPAN):
-        at, count = i * FLOAT_BYTES, min(len(x) - i, SPAN)
-        value, back = load(address_of(x) + at, 0, count), address_of(gradient) + at
+        value, back = read(address_of(x), i, len(x)), address_of(gradient)
         gate, slope = _gate(value, kind)
-        put(back, 0, count, load(back, 0, count) * (gate + value * slope))
+        write(back, i, len(x), read(back, i, len(x)) * (gate + value * slope))
 
 
 @dataclass(frozen=True)

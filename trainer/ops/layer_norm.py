@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from slotrain._native import address_of
-from slotrain._native.vector import SPAN, load, put, total
+from slotrain._native.vector import SPAN, total
 from slotrain.trainer.cpu.floats import clear_floats
+from slotrain.trainer.cpu.spans import read, write
 from slotrain.trainer.graph.calls import Backward, Buffer, Draft, Value
 from slotrain.trainer.graph.graph import Op
 from slotrain.trainer.graph.kernel import Floats, Matrix, kernel
@@ -25,21 +26,21 @@ def _normalize_twin(out: Matrix, moments: Matrix, x: Matrix, gain: Floats, bias:
 def normalize_lines(out: Matrix, moments: Matrix, x: Matrix, gain: Floats, bias: Floats) -> None:
     """`moments` gets each line's mean, and one over its deviation."""
     width, gains, biases = x.shape[1], address_of(gain), address_of(bias)
-    part, zeros = np.float32(1 / width), load(gains, 0, 0)
+    part, zeros = np.float32(1 / width), read(gains, 0, 0)
     for line in range(len(x)):
         source, target = address_of(x) + line * x.strides[0], address_of(out) + line * x.strides[0]
         sums = squares = zeros
         for i in range(0, width, SPAN):
-            sums = sums + load(source, i, width)
+            sums = sums + read(source, i, width)
         mean = total(sums) * part
         for i in range(0, width, SPAN):
-            put(target, i, width, load(source, i, width) - mean)
+            write(target, i, width, read(source, i, width) - mean)
         for i in range(0, width, SPAN):
-            squares = squares + load(target, i, width) * load(target, i, width)
+            squares = squares + read(target, i, width) * read(target, i, width)
         root = np.float32(1) / np.sqrt(total(squares) * part + np.float32(EPSILON))
         for i in range(0, width, SPAN):
-            normal = load(target, i, width) * root
-            put(target, i, width, normal * load(gains, i, width) + load(biases, i, width))
+            normal = read(target, i, width) * root
+            write(target, i, width, normal * read(gains, i, width) + read(biases, i, width))
         moments[line, 0], moments[line, 1] = mean, root
 
 
@@ -70,7 +71,7 @@ def normalize_lines_gradient(
 ) -> None:
     width, factors = x.shape[1], address_of(gain)
     to_gains, to_biases = address_of(gains), address_of(biases)
-    part, zeros = np.float32(1 / width), load(factors, 0, 0)
+    part, zeros = np.float32(1 / width), read(factors, 0, 0)
     clear_floats(to_gains, width)
     clear_floats(to_biases, width)
     for line in range(len(x)):
@@ -78,15 +79,16 @@ def normalize_lines_gradient(
         source, given, target = address_of(x) + at, address_of(gradient) + at, address_of(back) + at
         sums = products = zeros
         for i in range(0, width, SPAN):
-            own, normal = load(given, i, width), (load(source, i, width) - mean) * root
-            put(to_gains, i, width, load(to_gains, i, width) + own * normal)
-            put(to_biases, i, width, load(to_biases, i, width) + own)
-            scaled = own * load(factors, i, width)
+            own, normal = read(given, i, width), (read(source, i, width) - mean) * root
+            write(to_gains, i, width, read(to_gains, i, width) + own * normal)
+            write(to_biases, i, width, read(to_biases, i, width) + own)
+            scaled = own * read(factors, i, width)
             sums, products = sums + scaled, products + scaled * normal
         level, slope = total(sums) * part, total(products) * part * root
         for i in range(0, width, SPAN):
-            common = level + (load(source, i, width) - mean) * slope
-            put(target, i, width, (load(given, i, width) * load(factors, i, width) - common) * root)
+            common = level + (read(source, i, width) - mean) * slope
+            scaled = read(given, i, width) * read(factors, i, width)
+            write(target, i, width, (scaled - common) * root)
 
 
 @dataclass(frozen=True)

@@ -231,9 +231,11 @@ def test_wukong_takes_its_slots_in_another_order_but_no_more_of_them(days):
         days.tuesday(slots=[*USUAL, "liked"])
 
 
-def test_bst_takes_floats_beside_its_history(days):
-    monday = days.monday("model.name=bst")
-    assert days.tuesday(seen={"floats": ["liked"]}) == same(monday)
+def test_new_floats_are_named_with_the_layers_that_they_restart(days, caplog):
+    days.monday("model.name=bst")
+    days.tuesday(seen={"floats": ["liked"]})
+    assert "new slots: seen[liked]" in caplog.text
+    assert "start afresh: seen[liked], fc_0.weight" in caplog.text
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "wukong"])
