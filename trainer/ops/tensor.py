@@ -141,7 +141,7 @@ class Tensor:
     def __matmul__(self, other: "Tensor | NDArray[Any]") -> "Tensor":
         return matmul(self, other)
 
-    def __rmatmul__(self, other: NDArray[Any]) -> "Tensor":
+    def __rmatmul__(self, other: NDArray[Any]) -> "Tensor":  # type: ignore[misc]
         return matmul(other, self)
 
     def __neg__(self) -> "Tensor":
@@ -156,16 +156,16 @@ class Tensor:
         return self if exponent == 1 else self * self ** (exponent - 1)
 
     # A comparison gives 1 where it holds and 0 elsewhere.
-    def __gt__(self, other: Operand) -> "Tensor":
+    def __gt__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
         return _combine("greater", self, other)
 
-    def __lt__(self, other: Operand) -> "Tensor":
+    def __lt__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
         return _combine("greater", other, self)
 
-    def __ge__(self, other: Operand) -> "Tensor":
+    def __ge__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
         return 1 - (self < other)
 
-    def __le__(self, other: Operand) -> "Tensor":
+    def __le__(self, other: Operand) -> "Tensor":  # type: ignore[misc]
         return 1 - (self > other)
 
     def __eq__(self, other: Operand) -> "Tensor":  # type: ignore[override]

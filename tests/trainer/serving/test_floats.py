@@ -90,6 +90,10 @@ def test_bst_learns_from_floats_and_scores_alike_everywhere(shop, tmp_path):
     )
     assert predictor.inputs == ["item", "seen", "dwell", "age"]
     np.testing.assert_allclose(predictor.predict(rows), expected[:, 0], 0, 1e-6)
+    row = next(row for row in rows if row["seen"])
+    context = {name: row[name] for name in ("seen", "dwell", "age")}
+    scores = predictor.predict([{"item": 1}] * 2, context=context)
+    np.testing.assert_allclose(scores, expected[rows.index(row), 0], 0, 1e-6)
     export_model(str(tmp_path / "run"), str(tmp_path / "out"))
     np.testing.assert_allclose(Export(tmp_path / "out").score(as_text(rows)), expected, 0, 1e-5)
 
