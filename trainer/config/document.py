@@ -31,7 +31,7 @@ _TEXT_KEYS = {
     ("cluster", "address"),
     *(("data", key) for key in ("train", "valid", "pipe_command", "delimiter")),
     *(("data", "slots", key) for key in ("name", "table", "target", "separator", *_LABEL_WORDS)),
-    *(("data", "slots", key) for key in ("weights", "time_format", "cross")),
+    *(("data", "slots", key) for key in ("weights", "time_format", "cross", "floats")),
     *(("data", "join", key) for key in ("path", "key", "column", "prefix", "delimiter")),
     ("data", "valid", "column"),
 }

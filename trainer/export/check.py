@@ -125,6 +125,9 @@ def _input(
         if entry["kind"] == "mask":
             result[rows, positions] = 1
             continue
+        if entry["kind"] == "weights":
+            result[rows, positions] = _seen(batch.key_weights_of(name), slots[name])[0]
+            continue
         known, weights = tables[entry["tables"][number]]
         vectors = (keys[:, None] == known) @ weights
         if slots[name].get("weights"):

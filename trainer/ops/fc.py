@@ -14,13 +14,17 @@ from slotrain.trainer.cpu.sparse_gemm import sparse_gemm
 from slotrain.trainer.graph.calls import Backward, Buffer, Draft, Value
 from slotrain.trainer.graph.graph import Op
 from slotrain.trainer.graph.kernel import Floats, Matrix, kernel
+from slotrain.trainer.ops.activation import gelu, leaky_relu, silu
 from slotrain.trainer.ops.functions import relu, sigmoid, tanh
 from slotrain.trainer.ops.parameter import Init, parameter
 from slotrain.trainer.ops.softmax import softmax
 from slotrain.trainer.ops.tensor import ModelError, Tensor, apply, current_trace, row_shape
 
-Activation: TypeAlias = Literal["relu", "tanh", "sigmoid", "softmax"] | None
+Activation: TypeAlias = (
+    Literal["relu", "tanh", "sigmoid", "softmax", "gelu", "silu", "leaky_relu"] | None
+)
 _ACTIVATIONS = {"relu": relu, "tanh": tanh, "sigmoid": sigmoid, "softmax": softmax}
+_ACTIVATIONS |= {"gelu": gelu, "silu": silu, "leaky_relu": leaky_relu}
 
 A_TRANSPOSED, B_TRANSPOSED, RELU = 1, 2, 4
 
