@@ -69,7 +69,7 @@ def criteo(runs: Runs) -> Iterator[Figure]:
     yield Figure("median validation AUC", statistics.median(aucs), least=0.759)
 
 
-def census(runs: Runs) -> Iterator[Figure]:
+def census_job(folder: str) -> dict[str, Any]:
     """Education (column 4), marital status (7) and the sampling weight (24) are no inputs."""
     numbers = 0, 5, 16, 17, 18, 30, 39
     codes = [column for column in range(41) if column not in (4, 7, 24)]
@@ -82,13 +82,17 @@ def census(runs: Runs) -> Iterator[Figure]:
             for c in numbers
         ),
     ]
-    train = f"{runs.folder}/census-income.data*"
-    job = {
+    train = f"{folder}/census-income.data*"
+    return {
         "seed": 1,
         "data": {"format": "csv", "header": False, "slots": slots, "train": train, "valid": 0.1},
         "model": {"name": "mmoe", "hidden": [64, 32]},
         "train": {"epochs": 3, "workers": 1, "schedule": {"decay": "linear", "decay_steps": 1000}},
     }
+
+
+def census(runs: Runs) -> Iterator[Figure]:
+    job = census_job(runs.folder)
     labels = runs.measure(job, test=f"{runs.folder}/census-income.test*")["labels"]
     yield Figure("mmoe, test AUC of income", labels["income"]["auc"], least=0.949)
     yield Figure("mmoe, test AUC of never married", labels["never_married"]["auc"], least=0.992)
@@ -131,8 +135,13 @@ def main(name: str = "", *rest: str) -> int | str | None:
     folder, *overrides = ("", *rest) if name == "history" else rest or ("",)
     if name not in checks or not (folder or name == "history"):
         return __doc__
+    return show(name, checks[name](Runs(folder, overrides)))
+
+
+def show(name: str, figures: Iterator[Figure]) -> int:
+    """Returns 1 if one misses its bar."""
     missed = False
-    for label, value, least, most in checks[name](Runs(folder, overrides)):
+    for label, value, least, most in figures:
         met = least <= value <= most
         print(f"{name}: {label}: {value:.4f}", "" if met else f"MISSED {least:.4f} to {most:.4f}")
         missed |= not met

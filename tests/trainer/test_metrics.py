@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import numpy as np
@@ -81,6 +82,8 @@ def test_logloss_and_calibration():
 )
 def test_what_is_undefined_is_none(labels, weights, logits, undefined):
     report = measure(batch_of(labels, weights), logits, group_by="user").report()
+    if "calibration" in undefined:
+        undefined = undefined | {"ndcg@10", "recall@10"}
     assert {name for name, value in report.items() if value is None} == undefined | {"gauc"}
 
 
@@ -108,6 +111,38 @@ def test_gauc_weighs_groups_by_impressions(group_by):
     assert report["gauc"] == pytest.approx(np.average(aucs, weights=impressions))
     assert report["gauc_coverage"] == pytest.approx(np.sum(groups) / len(labels))
     assert 0.5 < report["gauc_coverage"] < 0.9
+
+
+def at_top(labels, logits, k):
+    """One group's NDCG and recall by their definitions, over every order that breaks its ties."""
+    discounts, found = 1 / np.log2(np.arange(len(labels))[:k] + 2), []
+    for order in map(list, itertools.permutations(range(len(labels)))):
+        if (np.diff(logits[order]) <= 0).all():
+            top, ideal = labels[order][:k], np.sort(labels)[::-1][:k]
+            found.append([top @ discounts / (ideal @ discounts), top.sum() / labels.sum()])
+    return np.mean(found, axis=0)
+
+
+@pytest.mark.parametrize(("group_by", "grades"), [("user", 1), ("name", 4)])
+def test_ndcg_and_recall_are_the_mean_over_the_orders_of_ties(group_by, grades):
+    labels, logits, weights, _ = clicks(600)
+    random = np.random.default_rng(1)
+    users = random.permutation(np.repeat(np.arange(-10, 190), np.tile([1, 2, 3, 4, 5], 40)))
+    labels, logits = labels * random.integers(1, grades + 1, 600) / grades, logits.round()
+    batch, cuts = batch_of(labels, weights, users=users), (1, 3, 2**31 - 1)
+    report = measure(batch, logits, group_by=group_by, at_k=cuts).report()
+    groups = [(users == user) & (weights > 0) for user in range(190)]
+    groups = [rows for rows in groups if labels[rows].any()]
+    shares = [np.average(weights[rows], weights=labels[rows]) for rows in groups]
+    for k in cuts:
+        expected = np.average([at_top(labels[r], logits[r], k) for r in groups], 0, shares)
+        assert [report[f"ndcg@{k}"], report[f"recall@{k}"]] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("place", [0, 39])
+def test_a_constant_score_gains_nothing_from_the_order_of_the_rows(place):
+    report = measure(batch_of(np.arange(40) == place), np.zeros(40), group_by="user").report()
+    assert report["recall@10"] == pytest.approx(10 / 40)
 
 
 def test_an_unknown_group_names_the_nearest():

@@ -41,9 +41,10 @@ def noting_compilation() -> contextlib.AbstractContextManager[None]:
 
 def measures(report: dict[str, Any]) -> str:
     """One label's measures on a line."""
-    names = ("auc", "gauc", "accuracy", "rmse", "logloss", "calibration")
+    at_k = (name for name in report if "@" in name)
+    names = ("auc", "gauc", *at_k, "accuracy", "rmse", "logloss", "calibration")
     return ", ".join(
-        f"{name.upper() if name.endswith('auc') else name} "
+        f"{name.upper() if name.startswith(('auc', 'gauc', 'ndcg')) else name} "
         + ("undefined" if report[name] is None else f"{report[name]:.4f}")
         for name in (names if report.keys() & names else ["loss"])
         if name in report

@@ -33,7 +33,7 @@ LOOP = np.dtype(
         *[(name, np.int64) for name in ("generation", "first", "stride", "part", "rows")],
         # The addresses of the dense optimizer's factors, and of descriptors in the program.
         *[(name, np.int64) for name in ("factors", "clock", "loss", "spoilt")],
-        *[(name, np.int64) for name in ("pulled", "gradients", "key_weights")],
+        *[(name, np.int64) for name in ("pulled", "gradients", "keys", "key_weights")],
         # The address of the weights of the run's keys, if they have any.
         ("all_key_weights", np.int64),
         # `merge_steps` is 0 in sync mode.
@@ -107,6 +107,7 @@ def _train_steps(
             if store_at(loop.store).taken > loop.bytes_max:
                 return 0
             first_key = offsets[at * cells] if len(offsets) else at * cells
+            int64s(loop.keys)[0] = address_of(keys) + 8 * first_key
             int64s(loop.key_weights)[0] = loop.all_key_weights + 4 * first_key
             losses[at] = _compute(loop, program[0], program[1], program[2], row_starts[-1])
             if not math.isfinite(losses[at]):

@@ -108,6 +108,8 @@ class Draft(Calls):
         self.places = self.bound(dtype="int32")
         #: For each key of the batch too, where the layout has weighted slots.
         self.key_weights = self.bound()
+        #: The keys themselves. They are bound only for a plan that `reads_keys`.
+        self.keys, self.reads_keys = self.bound(dtype="int64"), False
         #: The pulled rows of all tables. Table t's begin at the element `row_starts[t]`.
         self.rows, self.row_gradients = self.bound(), self.bound()
         self.row_starts = self.bound(dtype="int64")
@@ -123,6 +125,11 @@ class Draft(Calls):
     def scratch(self, name: str, size: int) -> Buffer:
         """Working memory that all calls which ask for `name` share."""
         return self._shared.setdefault(name, Buffer(1, size))
+
+    def keys_of(self, slot: str) -> tuple[Buffer, Buffer, int, int]:
+        """For a kernel: the keys, their offsets, the slot's number and the number of slots."""
+        self.reads_keys = True
+        return self.keys, self.offsets, self.layout.places[slot], len(self.layout.sparse)
 
     def gradient_for(self, value: Value) -> Buffer:
         """A buffer that the op must fill, whole, with its part of an input's gradient."""

@@ -27,10 +27,16 @@ class Circumstances:
     processes: Sequence[Process]
     chunks: Sequence[Chunk]
     tables: int
+    #: Whether the loss compares a step's rows, which sync workers would share out.
+    compares_rows: bool = False
 
     @property
     def workers(self) -> int:
         return int(self.job.train.workers)
+
+    @property
+    def needs_whole_steps(self) -> bool:
+        return self.compares_rows and self.job.train.mode == "sync"
 
     @property
     def hosts(self) -> int:
@@ -107,7 +113,10 @@ def _for_crowding(run: Circumstances) -> Iterator[str]:
 def _for_computing(run: Circumstances) -> Iterator[str]:
     yield from _for_crowding(run)
     most = useful_workers(run.job.train, run.devices)
-    if run.workers < most:
+    if run.needs_whole_steps:
+        if run.workers < run.devices:
+            yield "give more workers whole steps with train.mode: async"
+    elif run.workers < most:
         yield f"raise train.workers to {most}"
     elif run.workers < run.devices and run.job.train.mode == "sync":
         yield f"raise train.workers together with train.batch_size, {WORKER_ROWS} rows for each"
@@ -126,7 +135,8 @@ def _for_exchanges(run: Circumstances) -> Iterator[str]:
     if calls_are_large and run.has_core_for_a_process:
         yield "raise cluster.servers"
     # With no servers, the workers do the tables' work themselves.
-    if not cluster and run.workers < (most := useful_workers(train, run.devices)):
+    most = useful_workers(train, run.devices)
+    if not cluster and run.workers < most and not run.needs_whole_steps:
         yield f"raise train.workers to {most}"
     if train.batch_size < _LARGE_BATCH_ROWS or not calls_are_large:
         yield "raise train.batch_size"

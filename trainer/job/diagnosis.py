@@ -33,11 +33,15 @@ def diagnose(
     state: RunState,
     logit_sizes: Mapping[str, float],
     leaks: Callable[[], list[Leak]],
+    ranks: bool = False,
 ) -> list[Finding]:
-    """`leaks` reads rows, so it is called only for a label that does very well."""
+    """`leaks` reads rows, so it is called only for a label that does very well.
+
+    A model that `ranks` rows against each other needs no negatives, and its scores are no rates.
+    """
     findings: dict[Finding, None] = {}
     for label in labels:
-        own = _LabelDiagnosis(job, label, state)
+        own = _LabelDiagnosis(job, label, state, ranks)
         # Each of these makes the later ones meaningless.
         causes = own.unusable_data(), own.divergence(logit_sizes), own.leak(leaks), own.weakness()
         findings |= dict.fromkeys(next(filter(None, map(list, causes)), ()))
@@ -45,8 +49,8 @@ def diagnose(
 
 
 class _LabelDiagnosis:
-    def __init__(self, job: Job, label: Slot, state: RunState) -> None:
-        self._job, self._label, self._name = job, label, label.name
+    def __init__(self, job: Job, label: Slot, state: RunState, ranks: bool) -> None:
+        self._job, self._label, self._name, self._ranks = job, label, label.name, ranks
         self._is_binary = not (label.classes or label.continuous)
         self._loss = "rmse" if label.continuous else "logloss"
         kept = [p for p in state.curves if p["step"] <= (state.best_step or state.position.step)]
@@ -66,7 +70,7 @@ class _LabelDiagnosis:
         train, valid, name = self._train, self._valid, self._name
         if train and all(point[self._loss] is None for point in train):
             yield Finding("zero_weights", "every training row has weight 0, so nothing was learnt")
-        elif train and self._is_binary and _has_one_class(train):
+        elif train and self._is_binary and _has_one_class(train) and not self._has_only_clicks():
             yield Finding(
                 "one_class",
                 f"the label {name} never varied in training; check its slot and `positive`",
@@ -84,6 +88,9 @@ class _LabelDiagnosis:
             yield Finding(
                 "zero_weights", "every validation row has weight 0, so nothing was measured"
             )
+
+    def _has_only_clicks(self) -> bool:
+        return self._ranks and all(point["calibration"] is not None for point in self._train)
 
     def divergence(self, logit_sizes: Mapping[str, float]) -> Iterator[Finding]:
         size = logit_sizes.get(self._name, 0.0)
@@ -116,7 +123,7 @@ class _LabelDiagnosis:
         yield from overfitting
         if no_skill := list(self._no_skill()):
             yield from no_skill
-        elif self._is_binary and not overfitting:
+        elif self._is_binary and not overfitting and not self._ranks:
             yield from self._calibration()
 
     def _no_skill(self) -> Iterator[Finding]:

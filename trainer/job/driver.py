@@ -25,6 +25,7 @@ from slotrain.trainer.job.monitor import Monitor
 from slotrain.trainer.job.regrouping import Regrouping
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.job.validation import Validation
+from slotrain.trainer.ops.key_groups import compares_rows
 from slotrain.trainer.output.run_folder import RunFolder
 from slotrain.trainer.runtime.base import Runtime
 from slotrain.trainer.worker.process import WorkerProcess
@@ -184,7 +185,8 @@ class Driver:
         self.data.record_rejected()
         dense, labels = self.model.dense_state(), self.setup.measuring.labels
         leaks = functools.cache(self._leaks)
-        self.findings = diagnose(self._job, labels, monitor.state, self.model.logit_sizes, leaks)
+        sizes, ranks = self.model.logit_sizes, compares_rows(self.setup.graph) is not None
+        self.findings = diagnose(self._job, labels, monitor.state, sizes, leaks, ranks)
         with self.output.new_model() as folder:
             self.model.begin_save(folder, step, dense).finish()
         monitor.tell("saving")

@@ -1,7 +1,7 @@
 """Running measures of one label's logits. Each is a set of sums, so merging is adding."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -20,9 +20,13 @@ SUMS = 4
 _WEIGHT, _LOSS, _PREDICTED, _ACTUAL = range(SUMS)
 
 
-def by_score_name(labels: Iterable[Slot], scored: Container[str]) -> dict[str, Slot]:
-    """The labels that a model scores, by the name of their scores."""
-    own = [label for label in labels if label.name in scored]
+def by_score_name(labels: Iterable[Slot], scored: Iterable[str]) -> dict[str, Slot]:
+    """The labels that a model scores, by the name of their scores.
+
+    A rate that no label of the data measures, such as ESMM's, gets a slot that is made up.
+    """
+    known = {label.name: label for label in labels}
+    own = [known.get(name) or Slot(name, "label") for name in scored]
     return {"score" if len(own) == 1 else f"score_{label.name}": label for label in own}
 
 

@@ -1,7 +1,7 @@
 """All measures of a model over some rows."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from slotrain._native import F32, F64
 from slotrain.dataset.batch import Batch, Ragged, weights_of
 from slotrain.dataset.slots import Layout, Slot
 from slotrain.errors import InputError, suggest
-from slotrain.trainer.metrics.grouped import grouped_auc
+from slotrain.trainer.metrics.grouped import Ranked
 from slotrain.trainer.metrics.labels import Baseline, LabelMetrics, Report
 
 #: Enough for an AUC within 1e-4, even if all logits lie within a hundredth of each other.
@@ -26,6 +26,8 @@ class Measuring:
     labels: tuple[Slot, ...]
     bins: int = EXACT_BINS
     group_by: str | None = None
+    #: With `group_by`: the ranks at which NDCG and recall are cut.
+    at_k: Sequence[int] = (10,)
     #: For thinned data: how many rows each one whose first label is 0 stands for.
     negative_weight: float = 1.0
 
@@ -50,7 +52,7 @@ class Metrics:
     def __init__(self, measuring: Measuring) -> None:
         self._measuring = measuring
         self._labels = {slot.name: LabelMetrics(slot, measuring.bins) for slot in measuring.labels}
-        #: For GAUC, which has to sort every row.
+        #: For the measures within groups, which have to sort every row.
         self._kept: dict[str, list[tuple[NDArray[Any], ...]]] = {
             slot.name: []
             for slot in measuring.labels
@@ -104,8 +106,8 @@ class Metrics:
         labels = {name: label.report() for name, label in self._labels.items()}
         for name, kept in self._kept.items():
             if kept:
-                groups, logits, targets, weights = map(np.concatenate, zip(*kept, strict=True))
-                labels[name] |= grouped_auc(groups, logits, targets, weights, self.rows)
+                ranked = Ranked(*map(np.concatenate, zip(*kept, strict=True)))
+                labels[name] |= ranked.auc(self.rows) | ranked.at_top(self._measuring.at_k)
         report: Report = {"rows": self.rows}
         if self.loss is not None and self.rows:
             report["loss"] = self.loss / self.rows if math.isfinite(self.loss) else None

@@ -7,13 +7,15 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from slotrain.dataset.slots import Slot
 from slotrain.errors import suggest
 from slotrain.trainer.graph.graph import Graph
 from slotrain.trainer.nn.inputs import Inputs
 from slotrain.trainer.ops.columns import ReadSlots, Reshape
-from slotrain.trainer.ops.functions import where
+from slotrain.trainer.ops.functions import concat, exp, where
+from slotrain.trainer.ops.functions import log as logarithm
 from slotrain.trainer.ops.logistic_loss import LogisticLoss, logistic_loss
 from slotrain.trainer.ops.lookup import Lookup
 from slotrain.trainer.ops.parameter import ReadParameter
@@ -35,6 +37,13 @@ class Output:
     logits: Tensor | Mapping[str, Tensor] | None = None
 
 
+@dataclass(frozen=True)
+class GivenFirst:
+    """In place of a label's logits: those of its chance given that the first label is 1."""
+
+    logits: Tensor
+
+
 def squared_error(predicted: Tensor, actual: Tensor, weights: Tensor | None = None) -> Tensor:
     """The mean over the rows of each row's mean squared difference times its weight."""
     sizes = [math.prod(row_shape(tensor, "squared_error")) for tensor in (predicted, actual)]
@@ -51,6 +60,9 @@ def attach_heads(graph: Graph, x: Inputs, result: object, negatives_kept: float 
         result = Output(result)
     if isinstance(result, Output):
         loss, result = result.loss, result.logits
+    rates: dict[str, Tensor] = {}
+    if isinstance(result, Mapping):
+        result, rates = _through_first(x, result, negatives_kept)
     logits = {} if loss is not None and result is None else _by_label(x, result)
     if loss is None:
         labels = [slot for slot in x.slots if slot.name in logits]
@@ -65,6 +77,7 @@ def attach_heads(graph: Graph, x: Inputs, result: object, negatives_kept: float 
             next(iter(x.labels)),
         )
     graph.logits = {name: index_of(logits[name]) for name in x.labels if name in logits}
+    graph.logits |= {name: index_of(rate) for name, rate in rates.items()}
     for index in graph.needed_for(graph.logits.values()):
         if isinstance(op := graph.nodes[index].op, ReadSlots) and op.kind != "dense":
             raise ModelError(
@@ -76,6 +89,26 @@ def attach_heads(graph: Graph, x: Inputs, result: object, negatives_kept: float 
         raise ModelError(f"the loss must be one number, but has the shape {loss}; take its mean()")
     if not _learns(graph, graph.loss):
         raise ModelError("the loss depends on no parameter and no embedding, so nothing can learn")
+
+
+def _through_first(
+    x: Inputs, result: Mapping[str, Any], negatives_kept: float
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Each label's logits over all rows, and by the name of their scores those given the first."""
+    logits, rates = dict(result), {}
+    for name, given in result.items():
+        if isinstance(given, GivenFirst):
+            first = next(iter(x.labels))
+            if (score := f"{name}_given_{first}") in x.labels:
+                raise ModelError(f"the label {score} has the name of one of the model's scores")
+            rates[score] = given.logits
+            # The first label's logit is learnt on thinned rows, and the others' on whole traffic.
+            a, b = -math.log(negatives_kept) - result[first], -given.logits
+            # The odds against both are the sum of these three exponentials.
+            terms = concat(a, b, a + b)
+            peak = terms.max(axis=1, keepdims=True)
+            logits[name] = -peak - logarithm(exp(terms - peak).sum(axis=1, keepdims=True))
+    return logits, rates
 
 
 def _refuse_probabilities(graph: Graph, x: Inputs) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from slotrain._native import F32
 from slotrain.dataset.batch import Batch, concatenate, weights_of
-from slotrain.trainer.metrics.grouped import grouped_auc
+from slotrain.trainer.metrics.grouped import Ranked
 from slotrain.trainer.metrics.labels import LabelMetrics, Report
 from slotrain.trainer.network.scoring import SCORING_ROWS
 from slotrain.trainer.serving.loaded import LoadedModel
@@ -34,7 +34,7 @@ class _Ranking:
             return {"auc": None}
         logits, labels, weights = map(np.concatenate, zip(*self._parts, strict=True))
         one_group = np.zeros(len(logits), bool)
-        return {"auc": grouped_auc(one_group, logits, labels, weights, len(logits))["gauc"]}
+        return {"auc": Ranked(one_group, logits, labels, weights).auc(len(logits))["gauc"]}
 
 
 class Importance:

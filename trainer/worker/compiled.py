@@ -131,6 +131,7 @@ class CompiledPipeline(ExchangePipeline):
             "spoilt": descriptor(plan.spoilt),
             "pulled": descriptor(plan.rows),
             "gradients": descriptor(plan.row_gradients),
+            "keys": descriptor(plan.keys),
             "key_weights": descriptor(plan.key_weights),
             "merge_steps": replica.merge.steps if replica.merge else 0,
             "merge_scale": replica.merge.scale if replica.merge else 0,

@@ -162,7 +162,8 @@ class WorkerProcess:
             return {}
         rows = batch.slice(max(batch.rows - _RESCORED_ROWS, 0), batch.rows)
         logits = self.workers[0].scorer.logits(rows)
-        return {label: float(np.median(np.abs(values))) for label, values in logits.items()}
+        labels = (label.name for label in batch.layout.labels if label.name in logits)
+        return {label: float(np.median(np.abs(logits[label]))) for label in labels}
 
     def begin(self, loaders: Mapping[int, DatasetLoader]) -> None:
         """Read the rest of an epoch from these, by worker. They start to fetch at once."""
