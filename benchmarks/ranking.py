@@ -27,7 +27,7 @@ from slotrain import run_job
 from slotrain.trainer.metrics.grouped import Ranked
 from slotrain.trainer.serving.inference import Inference
 
-HISTORY, WIDTH, TEMPERATURE, BATCH_ROWS = 5, 32, 0.2, 512
+HISTORY, WIDTH, TEMPERATURE, BATCH_ROWS, EPOCHS = 5, 32, 0.2, 512, 15
 
 
 class MovieLens:
@@ -78,7 +78,7 @@ class MovieLens:
         pq.write_table(candidates, f"{folder}/candidates.parquet")
 
 
-def ours(data: MovieLens, seed: int, rows: str, lr: float, epochs: int) -> float:
+def ours(data: MovieLens, seed: int, rows: str, lr: float) -> float:
     history = {"table": "item", "pool": "mean"}
     slots = [
         {"name": "click", "kind": "label"},
@@ -87,7 +87,7 @@ def ours(data: MovieLens, seed: int, rows: str, lr: float, epochs: int) -> float
         {"name": "seen", "kind": "sparse"} | history,
     ]
     model = {"user": ["user", "seen"], "embedding_dim": WIDTH, "vector_dim": WIDTH}
-    steps = epochs * -(-len(data.train) // BATCH_ROWS)
+    steps = EPOCHS * -(-len(data.train) // BATCH_ROWS)
     with tempfile.TemporaryDirectory() as folder:
         data.write(folder)
         job = {
@@ -96,7 +96,7 @@ def ours(data: MovieLens, seed: int, rows: str, lr: float, epochs: int) -> float
             "data": {"format": "parquet", "slots": slots, "train": f"{folder}/train.parquet"},
             "model": {"name": "two_tower", "temperature": TEMPERATURE} | model,
             "train": {
-                "epochs": epochs,
+                "epochs": EPOCHS,
                 "batch_size": BATCH_ROWS,
                 "workers": 1,
                 "sparse_optimizer": {"name": rows, "lr": lr},
@@ -109,7 +109,7 @@ def ours(data: MovieLens, seed: int, rows: str, lr: float, epochs: int) -> float
         return float(scoring.evaluate()["recall@10"])
 
 
-def pytorch(data: MovieLens, seed: int, rows: str, lr: float, epochs: int) -> float:
+def pytorch(data: MovieLens, seed: int, rows: str, lr: float) -> float:
     """The same towers, start, loss and schedule. Its log Q comes from exact counts."""
     import torch
     from torch.nn import functional
@@ -135,9 +135,9 @@ def pytorch(data: MovieLens, seed: int, rows: str, lr: float, epochs: int) -> fl
 
     on_rows = {"adam": torch.optim.Adam, "adagrad": torch.optim.Adagrad}[rows]
     optimizers = on_rows([users, films], lr), torch.optim.Adam(layers.parameters())
-    steps = epochs * -(-len(train) // BATCH_ROWS)
+    steps = EPOCHS * -(-len(train) // BATCH_ROWS)
     decays = [torch.optim.lr_scheduler.LinearLR(one, 1.0, 0.1, steps) for one in optimizers]
-    for _ in range(epochs):
+    for _ in range(EPOCHS):
         for batch in train[torch.randperm(len(train))].split(BATCH_ROWS):
             items = item[batch]
             duplicates = (items[:, None] == items).fill_diagonal_(False)
@@ -151,19 +151,19 @@ def pytorch(data: MovieLens, seed: int, rows: str, lr: float, epochs: int) -> fl
         return data.recall(scores(torch.as_tensor(data.held), torch.arange(data.items)))
 
 
-def grid(optimizers: dict[str, list[float]]) -> list[tuple[str, float, int]]:
-    return [(name, lr, n) for name, rates in optimizers.items() for lr in rates for n in (5, 15)]
+def grid(optimizers: dict[str, list[float]]) -> list[tuple[str, float]]:
+    return [(name, lr) for name, rates in optimizers.items() for lr in rates]
 
 
 #: By side: the settings that --tune tries, and those that did best there.
 TOWERS: dict[Callable[..., float], tuple[list[Any], Any]] = {
     ours: (
-        grid({"rowwise_adagrad": [0.02, 0.05, 0.15], "adam": [0.001, 0.003, 0.01]}),
-        ("rowwise_adagrad", 0.05, 15),
+        grid({"rowwise_adagrad": [0.008, 0.02, 0.05], "adam": [0.0003, 0.001, 0.003]}),
+        ("rowwise_adagrad", 0.05),
     ),
     pytorch: (
-        grid({"adagrad": [0.02, 0.05, 0.15], "adam": [0.001, 0.003, 0.01]}),
-        ("adam", 0.003, 15),
+        grid({"adagrad": [0.008, 0.02, 0.05], "adam": [0.0003, 0.001, 0.003]}),
+        ("adam", 0.003),
     ),
 }
 
@@ -192,17 +192,17 @@ def two_tower(folder: Path, seeds: range, tune: bool) -> Iterator[Figure]:
 EXPERTS: dict[str, tuple[list[dict[str, Any]], dict[str, Any]]] = {
     "mmoe": (
         [
-            {"hidden": hidden, "experts": experts, "dropout": dropout}
-            for hidden, experts, dropout in itertools.product([[64, 32], [128]], [4, 8], [0, 0.1])
+            {"hidden": hidden, "experts": experts}
+            for hidden, experts in itertools.product([[64, 32], [64]], [4, 8])
         ],
-        {"hidden": [64, 32], "experts": 4, "dropout": 0},
+        {"hidden": [64, 32], "experts": 4},
     ),
     "ple": (
         [
-            {"hidden": hidden, "levels": levels, "dropout": dropout}
-            for hidden, levels, dropout in itertools.product([[64, 32], [128]], [1, 2], [0, 0.1])
+            {"hidden": hidden, "levels": levels}
+            for hidden, levels in itertools.product([[64, 32], [64]], [1, 2])
         ],
-        {"hidden": [64, 32], "levels": 2, "dropout": 0},
+        {"hidden": [64, 32], "levels": 2},
     ),
 }
 

@@ -1,4 +1,4 @@
-# A model function of your own. Run it from the project's root, on CSV files of click,user,item:
+# A retrieval model, for CSV files of click,user,item. docs/ranking.md has more:
 #   slotrain train configs/two_tower.yaml data.train=CLICKS.csv
 # It learns from the clicked rows alone, so its scores rank items but are not click rates.
 output: runs/two_tower
@@ -12,11 +12,12 @@ data:
     - {name: user, kind: sparse}
     - {name: item, kind: sparse}
 model:
-  name: configs/two_tower.py:net
-  width: 16
-  negatives: 4
+  name: two_tower
+  user: [user]
+  item: [item]  # the first of these identifies the item
 train:
   epochs: 3
-  batch_size: 256
+  batch_size: 256  # the other rows of a step are a row's negatives
 eval:
   group_by: user
+  at_k: [10, 50]
