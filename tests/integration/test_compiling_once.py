@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from slotrain.dataset.formats import format_names
-from slotrain.trainer import models
 from tests.support.jobs import COMMAND, slotrain
+from tests.support.models import GENERAL
 from tests.support.tables import write_records
 
 ROOT = Path(__file__).parents[2]
@@ -124,9 +124,10 @@ def test_no_format_compiles_after_compile(name, compiled, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", models.NAMES)
+@pytest.mark.parametrize("name", [*GENERAL, "two_tower"])
 def test_no_model_compiles_after_compile(name, compiled, tmp_path):
     settings = f"model.name={name}", "train.optimizer.clip_norm=1", "data.sample_negatives=0.5"
+    settings += ("model.user=[1, 3]", "model.item=[2]") * (name == "two_tower")
     evicting = "tables.max_keys=3", "tables.sweep_every_steps=2"
     slotrain("train", write_job(tmp_path, "csv"), *settings, *evicting)
 

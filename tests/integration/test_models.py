@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from slotrain import run_job
-from slotrain.trainer import models
 from slotrain.trainer.serving.inference import Inference
 from slotrain.trainer.serving.score_file import write_scores
+from tests.support.models import GENERAL
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 SLOTS = [
@@ -70,14 +70,14 @@ def check_model(name, data, output, cluster):
     return scores
 
 
-@pytest.mark.parametrize("name", models.NAMES)
+@pytest.mark.parametrize("name", [*GENERAL, "esmm"])
 def test_a_model_trains_saves_and_predicts(name, shop, tmp_path):
     check_model(name, shop, tmp_path, None)
 
 
 # Each job starts its actors anew, so all but one wait for the long run.
 @pytest.mark.parametrize(
-    "name", [n if n == "din" else pytest.param(n, marks=pytest.mark.long) for n in models.NAMES]
+    "name", [n if n == "din" else pytest.param(n, marks=pytest.mark.long) for n in GENERAL]
 )
 def test_a_cluster_gives_the_same_scores(name, shop, tmp_path, ray_cluster):
     remote = check_model(name, shop, tmp_path / "cluster", {"servers": 1, "readers": 1})
@@ -85,7 +85,7 @@ def test_a_cluster_gives_the_same_scores(name, shop, tmp_path, ray_cluster):
 
 
 @pytest.mark.parametrize("cluster", [False, pytest.param(True, marks=pytest.mark.long)])
-def test_two_towers_learn_from_clicks_alone(cluster, tmp_path, monkeypatch, request):
+def test_two_towers_learn_from_clicks_alone(cluster, tmp_path, request):
     random = np.random.default_rng(0)
     user, item = random.integers(0, 40, (2, 20_000))
     click = (user % 4 == item % 4).astype(int)
@@ -94,7 +94,6 @@ def test_two_towers_learn_from_clicks_alone(cluster, tmp_path, monkeypatch, requ
     if cluster:
         request.getfixturevalue("ray_cluster")
         overrides.append("cluster.servers=1")
-    monkeypatch.chdir(CONFIGS.parent)
     assert run_job(CONFIGS / "two_tower.yaml", overrides)["valid"]["gauc"] > 0.99
 
 

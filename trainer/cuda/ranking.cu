@@ -98,7 +98,7 @@ struct Candidates {
     // The slope of a query's loss in an item's score.
     INLINE float slope(Floats totals, Long query, Long item) const {
         if (is_duplicate(query, item)) return 0;
-        return expf(fminf(score(query, item) - totals[query], 0.0f)) - (query == item);
+        return expf(score(query, item) - totals[query]) - (query == item);
     }
 };
 

@@ -11,7 +11,7 @@ from slotrain.trainer.models._arguments import Rate, Size, Sizes
 
 log = logging.getLogger(__name__)
 
-_Slots: TypeAlias = Annotated[Sequence[str], Field(min_length=1)]
+_Slots: TypeAlias = Annotated[Sequence[str | int], Field(min_length=1)]
 #: Keeps the vector of a row of unknown keys, which may be all zeros, finite.
 _EPSILON = 1e-12
 
@@ -28,6 +28,7 @@ def two_tower(
     batch_norm: bool = False,
     dropout: Rate = 0.0,
 ) -> nn.Output:
+    user, item = list(map(str, user)), list(map(str, item))
     dense = [slot.name for slot in x.slots if slot.kind == "dense"]
 
     def tower(slots: Sequence[str]) -> nn.Tensor:

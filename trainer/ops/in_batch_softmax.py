@@ -4,34 +4,28 @@ The scores of all pairs are never held. A block of queries meets all items at on
 a column for each query, and the gradient computes those scores again.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from slotrain._native import inline
+from slotrain._native import address_of, inline
+from slotrain._native.vector import SPAN, load, put
+from slotrain.trainer.cpu.exponential import LOG2_E, power_of_two
 from slotrain.trainer.cpu.gemm import SCRATCH_FLOATS, gemm
 from slotrain.trainer.graph.calls import Backward, Buffer, Draft, Value
 from slotrain.trainer.graph.kernel import Floats, Ints, Matrix, kernel
 from slotrain.trainer.ops.key_groups import ComparesRows
 
 _BLOCK = 64
-_LOG2_E = np.float32(math.log2(math.e))
-#: Taylor's series of 2^x, from its highest power.
-_SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(6, -1, -1))
 
 
 @inline
-def _exp(x: np.float32) -> np.float32:
-    """For x up to 0. Unlike the C library's, it runs in vectors. NaN stays NaN."""
-    least = np.float32(-127)
-    power = x * _LOG2_E
-    whole = np.floor((power if power > least else least) + np.float32(0.5))
-    part, total = (least if power < least else power) - whole, np.float32(0)
-    for factor in _SERIES:
-        total = total * part + factor
-    return total * np.int32((np.int32(whole) + 127) << 23).view(np.float32)
+def _shares(scores: Matrix, item: int, query: int, shift: np.float32, totals: int) -> Any:
+    """exp(score + shift - total) for a span of queries. `totals` is their address."""
+    own = load(address_of(scores) + item * scores.strides[0], query, _BLOCK)
+    return power_of_two((own + shift - load(totals, query, _BLOCK)) * np.float32(LOG2_E))
 
 
 @inline
@@ -104,9 +98,9 @@ def in_batch_losses(
             for query in range(len(line)):
                 largest[query] = max(largest[query], line[query] + shift)
         for item in range(len(items)):
-            line, shift = scores[item], shifts[item]
-            for query in range(len(line)):
-                sums[query] += _exp(line[query] + shift - largest[query])
+            for query in range(0, _BLOCK, SPAN):
+                shares = _shares(scores, item, query, shifts[item], address_of(largest))
+                put(address_of(sums), query, _BLOCK, load(address_of(sums), query, _BLOCK) + shares)
         for query in range(count):
             row = top + query
             totals[row] = largest[query] + np.log(sums[query])
@@ -153,10 +147,10 @@ def in_batch_gradient(
             own_totals[query] = totals[top + query] if query < count else np.inf
             factors[query] = gradient[top + query] if query < count else 0
         for item in range(len(items)):
-            line, shift = scores[item], shifts[item]
-            for query in range(len(line)):
-                excess = min(line[query] + shift - own_totals[query], np.float32(0))
-                line[query] = _exp(excess) * factors[query]
+            for query in range(0, _BLOCK, SPAN):
+                shares = _shares(scores, item, query, shifts[item], address_of(own_totals))
+                slopes = shares * load(address_of(factors), query, _BLOCK)
+                put(address_of(scores[item]), query, _BLOCK, slopes)
         for query in range(count):
             scores[top + query, query] -= factors[query]
         gemm(part, scores, block, scratch[:0], scratch, 0, 0, 0)

@@ -70,7 +70,7 @@ class Groups(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ComparesRows(Op):
+class ComparesRows(Op, saved=False):
     """A loss that learns from the other rows of a worker's batch, and from a slot's keys."""
 
     slot: str

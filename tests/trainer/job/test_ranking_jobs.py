@@ -11,6 +11,7 @@ import pytest
 from slotrain import InputError, Predictor, run_job
 from slotrain.trainer.config.loading import load_job
 from slotrain.trainer.job.setup import Setup
+from slotrain.trainer.network.saved import DENSE
 from slotrain.trainer.worker.compiled import CompiledPipeline
 from tests.support.jobs import contents, read_json
 
@@ -138,6 +139,23 @@ def test_scores_that_depend_on_other_rows_are_not_exported(job, tmp_path, comman
     run_job(job, [model, "train.max_steps=1"])
     with pytest.raises(InputError, match=f"cannot be exported: its scores depend on {loss}"):
         command("export", job["output"], "-o", tmp_path / "out")
+
+
+def test_two_towers_are_served_apart_exported_and_trained_on(job, tmp_path, command):
+    run_job(job, ["model.hidden=[8]"])
+    predictor, rows = Predictor(job["output"]), {"user": [3, 4, 99], "item": [5, 99, 6]}
+    user, item = (
+        predictor.predict(pa.table({own: rows[own]}), fetch=[f"{own}_vector"])[f"{own}_vector"]
+        for own in rows
+    )
+    scores = predictor.predict(pa.table(rows))
+    np.testing.assert_allclose(1 / (1 + np.exp(-(user * item).sum(axis=1))), scores, 1e-5)
+    command("export", job["output"], "-o", tmp_path / "out")
+    assert "item" in command("eval", job["output"], job["data"]["valid"], "--importance")
+
+    again = f"train.init_from={job['output']}", f"output={tmp_path / 'next'}", "train.max_steps=0"
+    run_job(job, ["model.hidden=[8]", *again])
+    assert contents(tmp_path / "next/model")[DENSE] == contents(tmp_path / "run/model")[DENSE]
 
 
 @pytest.mark.parametrize("kept", [1, 0.3])
