@@ -16,11 +16,14 @@ from slotrain.trainer.graph.graph import Graph
 from slotrain.trainer.graph.kernel import KERNELS
 from slotrain.trainer.graph.plan import Plan, check_finite
 from slotrain.trainer.network.optimizer import DenseOptimizer, Optimizer
+from slotrain.trainer.ops import key_counts
+from tests.support.models import one_tensor
 from tests.support.ops import random_batch, run_twins, traced, twins_of_step
 
 SLOTS = [
     Slot("click", "label"),
     Slot("kind", "label", classes=3),
+    Slot("buy", "label"),
     Slot("weight", "weight"),
     Slot("price", "dense", 3),
     Slot("user", "sparse"),
@@ -89,6 +92,12 @@ def floats(x):
     return nn.fc(nn.concat(ages, dwells), 2)
 
 
+def ranking(x):
+    queries, items = nn.fc(x.dense, 5), x.embed("e", 5, ["item"]).flatten()
+    pairs = nn.pairwise_loss(x, queries[:, 0], "user", labels=x["kind"])
+    return pairs + nn.in_batch_softmax(x, queries, items, "item")
+
+
 PIECES = {
     "products": products,
     "transformer": transformer,
@@ -98,6 +107,7 @@ PIECES = {
     "reductions": reductions,
     "lookups": lookups,
     "losses": losses,
+    "ranking": ranking,
     "weighted": lambda x: nn.logistic_loss(nn.fc(x.dense, 1), x["click"], x.row_weights),
     "fm": lambda x: nn.fm(x.embed("e", 5)),
     "dot_interaction": lambda x: nn.dot_interaction(x.embed("e", 5)),
@@ -149,10 +159,14 @@ def test_an_op_matches_its_twin(gpu, name):
 @pytest.mark.parametrize("name", models.NAMES)
 def test_a_model_matches_its_twins(gpu, name):
     def model(x):
-        logits = models.built_in(name)(x, embedding_dim=3, hidden=[7, 5])
-        return logits["click"] if isinstance(logits, dict) else logits
+        return one_tensor(models.built_in(name)(x, embedding_dim=3, hidden=[7, 5]))
 
     check(model, (1, 19))
+
+
+def test_counts_of_keys_are_halved_as_by_the_twin(gpu, monkeypatch):
+    monkeypatch.setattr(key_counts, "WINDOW_ROWS", 10)
+    check(ranking, (9, 9, 9))
 
 
 def test_the_ops_above_use_every_kernel_of_the_plans():

@@ -114,7 +114,7 @@ def check_op(function, slots, row_counts=ROW_COUNTS, tolerance=2e-4):
             np.testing.assert_allclose(actual.reshape(-1), expected.reshape(-1), 0, bound)
 
         for training, compiled in passes.items():
-            statistics = network.statistics.astype(float)
+            statistics, earlier = network.statistics.astype(float), network.statistics.astype(float)
             plan, read = twins_of_step(
                 network, stage, out, training, weights, table_rows, statistics
             )
@@ -131,7 +131,7 @@ def check_op(function, slots, row_counts=ROW_COUNTS, tolerance=2e-4):
             for step in (1e-7, -1e-7):
                 point = [weights, table_rows]
                 point[moved] = point[moved] + step * direction
-                plan, read = twins_of_step(network, stage, out, True, *point, statistics.copy())
+                plan, read = twins_of_step(network, stage, out, True, *point, earlier.copy())
                 losses.append(read(plan.values[graph.loss].data).item())
             slope = 0.5 * (losses[0] - losses[1]) / 2e-7
             np.testing.assert_allclose(gradients[moved] @ direction, slope, 1e-4, 1e-6)
@@ -150,6 +150,7 @@ def twins_of_step(network, stage, out, training, weights, table_rows, statistics
         plan.row_weights: row_weights.astype(float)[:, None],
         plan.offsets: stage.offsets,
         plan.places: stage.places,
+        plan.keys: batch.keys.view(np.int64),
         plan.rows: table_rows,
         plan.row_gradients: np.full_like(table_rows, np.nan),
         plan.row_starts: stage.row_starts,

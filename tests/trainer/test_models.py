@@ -9,6 +9,7 @@ from slotrain.trainer import models, nn
 from slotrain.trainer.graph.graph import Graph
 from slotrain.trainer.network.network import Network
 from slotrain.trainer.nn.trace import trace
+from tests.support.models import GENERAL, one_tensor
 from tests.support.ops import check_op, evaluate, random_batch
 
 CLICK = Slot("click", "label")
@@ -36,7 +37,7 @@ def run(graph, layout=LAYOUT, rows=9):
 
 
 def test_the_registry():
-    assert len(models.NAMES) == 12
+    assert len(models.NAMES) == 15
     with pytest.raises(InputError, match="did you mean deepfm"):
         models.built_in("deep_fm")
 
@@ -44,13 +45,12 @@ def test_the_registry():
 @pytest.mark.parametrize("name", models.NAMES)
 def test_a_model_passes_its_twins_and_gradient_check(name):
     def model(x):
-        logits = models.built_in(name)(x, **SMALL)
-        return logits["click"] if isinstance(logits, dict) else logits
+        return one_tensor(models.built_in(name)(x, **SMALL))
 
-    check_op(model, LAYOUT.slots, row_counts=(0, 1, 7))
+    check_op(model, [*LAYOUT.slots, Slot("buy", "label")], row_counts=(0, 1, 7))
 
 
-@pytest.mark.parametrize("name", models.NAMES)
+@pytest.mark.parametrize("name", GENERAL)
 @pytest.mark.parametrize("slots", [SPARSE, SPARSE[:1], [DENSE], [*MORE_LABELS, DENSE, *SPARSE]])
 def test_a_model_fits_any_slots(name, slots):
     layout = Layout([CLICK, *slots])
@@ -91,7 +91,7 @@ OWN_WIDTHS = [
 ]
 
 
-@pytest.mark.parametrize("name", models.NAMES)
+@pytest.mark.parametrize("name", GENERAL)
 def test_a_slot_has_its_own_width_or_the_model_says_why_not(name):
     if name in ("lr", "fm", "deepfm", "dlrm", "wukong"):
         with pytest.raises(InputError, match=f"the model {name}: .*slot user .*embedding_dim of 5"):

@@ -32,6 +32,7 @@ Rate: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 Auc: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 Processes: TypeAlias = Annotated[int, Field(ge=1, le=PROCESSES_MAX)]
 Port: TypeAlias = Annotated[int, Field(ge=1, lt=2**16)]
+AtRank: TypeAlias = Annotated[str, Field(pattern=r"^(ndcg|recall)@[1-9][0-9]{0,9}$")]
 Timeout: TypeAlias = Annotated[float, Field(ge=1, le=1e6)]
 
 
@@ -120,9 +121,21 @@ class EarlyStopping(Settings):
     patience: Count = Field(
         default=1, description="Stop after this many evaluations with no new best."
     )
-    metric: Literal["auc", "gauc", "logloss", "accuracy", "rmse"] = Field(
-        default="auc", description="The first label's measure on the validation data."
+    metric: Literal["auc", "gauc", "logloss", "accuracy", "rmse"] | AtRank = Field(
+        default="auc",
+        description="The first label's measure on the validation data, or one such as `ndcg@10`.",
     )
+
+    @field_validator("metric", mode="wrap")
+    @classmethod
+    def _in_words(cls, given: Any, check: Any) -> Any:
+        """A pattern would make a poor message."""
+        try:
+            return check(given)
+        except ValueError:
+            raise ValueError(
+                "should be auc, gauc, logloss, accuracy, rmse, or one such as ndcg@10 or recall@10"
+            ) from None
 
 
 class Train(Settings):
@@ -322,8 +335,11 @@ class Job(Settings):
         if self.data.valid is None and (self.train.early_stopping or self.eval.every_steps):
             raise ValueError("train.early_stopping and eval.every_steps need data.valid")
         stopping = self.train.early_stopping
-        if stopping and stopping.metric == "gauc" and not self.eval.group_by:
-            raise ValueError("early stopping by gauc needs eval.group_by")
+        metric, _, k = stopping.metric.partition("@") if stopping else ("", "", "")
+        if (k or metric == "gauc") and not self.eval.group_by:
+            raise ValueError(f"early stopping by {metric} needs eval.group_by")
+        if k and int(k) not in self.eval.at_k:
+            raise ValueError(f"early stopping by {metric}@{k} needs {k} in eval.at_k")
         return self
 
     @model_validator(mode="after")

@@ -75,7 +75,7 @@ class Graph:
     parameters: dict[str, Parameter] = field(default_factory=dict)
     tables: list[Table] = field(default_factory=list)
     loss: int | None = None
-    #: By label, the model's raw output for it.
+    #: By label, the model's raw output for it; and after those, that of any further score.
     logits: dict[str, int] = field(default_factory=dict)
     #: Tensors that a caller can fetch.
     names: dict[str, int] = field(default_factory=dict)

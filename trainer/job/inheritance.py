@@ -59,6 +59,10 @@ def _join_keys(spec: DataSpec) -> dict[str, list[str | None]]:
     return {name: list(map(keys.get, plan.parts.get(name, [name]))) for name in names}
 
 
+def _scored_labels(day: Description) -> list[str]:
+    return [label.name for label in day.data.layout.labels if label.name in day.graph.logits]
+
+
 class Inheritance:
     """It logs every difference, and raises `InputError` for one that it cannot bridge."""
 
@@ -93,7 +97,7 @@ class Inheritance:
 
     def _paired_labels(self) -> dict[str, str]:
         """For each of today's labels that goes on from an earlier one, that one's name."""
-        old, new = list(self._before.graph.logits), list(self._today.graph.logits)
+        old, new = _scored_labels(self._before), _scored_labels(self._today)
         pairs = {name: name for name in new if name in old}
         pairs |= {b: a for a, b in zip(old, new, strict=False) if b not in old and a not in new}
         for name, earlier in pairs.items():
@@ -157,7 +161,7 @@ class Inheritance:
         return DenseState(parameters, moments, state.updates)
 
     def _shape_cause(self) -> str:
-        old, new = (", ".join(day.graph.logits) for day in (self._before, self._today))
+        old, new = (", ".join(_scored_labels(day)) for day in (self._before, self._today))
         labels = [f"its labels were {old}, and are now {new}"] * (old != new)
         return "; ".join([*labels, *self._model_changes()]) or "the model's function has changed"
 

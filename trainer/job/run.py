@@ -30,6 +30,7 @@ from slotrain.trainer.job.memory import Footprint, memory_remedy
 from slotrain.trainer.job.monitor import Monitor
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.network.saved import MANIFEST, SavedModel
+from slotrain.trainer.ops.key_groups import compares_rows
 from slotrain.trainer.output.curves import Curves, check_tensorboard
 from slotrain.trainer.output.identity import differences, without_secrets
 from slotrain.trainer.output.report.page import write_report
@@ -117,7 +118,8 @@ def run(job: Job, fresh: bool, watch: Callable[[dict[str, Any]], None] = lambda 
         curves.store()
         curves.close()
         chunks, processes = data.chunks, runtime.processes()
-        ran = Circumstances(job, runtime.cores(), units, processes, chunks, len(tables))
+        compares = compares_rows(setup.graph) is not None
+        ran = Circumstances(job, runtime.cores(), units, processes, chunks, len(tables), compares)
         summary = _summary(ran, monitor.state, costs, tables)
         summary["diagnosis"] = [finding._asdict() for finding in driver.findings]
         try:

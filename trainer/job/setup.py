@@ -27,6 +27,8 @@ from slotrain.trainer.job.partitions import Partitions
 from slotrain.trainer.metrics.metrics import Measuring
 from slotrain.trainer.network.saved import Description
 from slotrain.trainer.nn.trace import trace
+from slotrain.trainer.ops.key_groups import compares_rows
+from slotrain.trainer.ops.pairwise_loss import PairwiseLoss
 from slotrain.trainer.output.identity import identity_of
 from slotrain.trainer.worker.replica import Merging, Recipe
 
@@ -73,15 +75,27 @@ class Setup:
             {layout.labels[0].name: math.log(kept)} if kept < 1 else {},
             job.eval.group_by,
             self.origin.lineage if self.origin else [],
+            at_k=tuple(job.eval.at_k),
         )
         # Held-out rows are as thin as the files. Files of their own are taken to be whole traffic.
         thinned = data.negative_rate if data.holds_out else 1.0
         self.measuring = Measuring.of(
-            layout, self.graph.logits, group_by=job.eval.group_by, negative_weight=1 / thinned
+            layout,
+            self.graph.logits,
+            group_by=job.eval.group_by,
+            at_k=job.eval.at_k,
+            negative_weight=1 / thinned,
         )
         self.first_step = self.origin.steps if self.origin else 0
         self._tables = self._table_configs()
         _check_stopping_metric(job, self.measuring)
+        groups = [node.op.slot for node in self.graph.nodes if isinstance(node.op, PairwiseLoss)]
+        if data.shuffle and groups:
+            log.warning(
+                "pairwise_loss pairs the rows of one %s only within a step, and data.shuffle parts"
+                " them. Unless the groups are few, sort the files by it, with data.shuffle: false",
+                groups[0],
+            )
         if self.origin and not resumed:
             self.origin.meet(self.description)
         schedule = job.train.schedule
@@ -111,10 +125,22 @@ class Setup:
         device = "gpu" if train.device == "gpu" else "cpu"
         if train.device == "auto":
             log.info("train.device is auto, which trains on the CPU")
-        if workers == "auto":
+        loss = compares_rows(self.graph) if train.mode == "sync" else None
+        if workers == "auto" and loss:
+            workers = workers_before or 1
+            log.info("train.workers is auto, which is 1 so that %s sees each step whole", loss)
+        elif workers == "auto":
             workers = workers_before or useful_workers(train, cores)
             if device == "gpu":  # the run may have begun on more cores than there are GPUs
                 workers = max(1, min(workers, cores))
+        if loss and workers > 1:
+            log.warning(
+                "%s compares only the %s rows that each of the %s workers has of a step. For whole"
+                " steps, set train.workers: 1, or train.mode: async",
+                loss,
+                f"{-(-train.batch_size // workers):,}",
+                workers,
+            )
         chosen: dict[str, Any] = {"workers": workers, "device": device}
         if train.mode == "async":
             # Averaging is best for a few workers. More of them add more, and exchange more often.
@@ -215,6 +241,8 @@ def _check_stopping_metric(job: Job, measuring: Measuring) -> None:
     if job.train.early_stopping and measuring.labels:
         metric, label = job.train.early_stopping.metric, measuring.labels[0]
         fitting = ["accuracy", "logloss"] if label.classes else ["auc", "gauc", "logloss"]
+        if not label.classes:
+            fitting += [f"{name}@{k}" for k in job.eval.at_k for name in ("ndcg", "recall")]
         if metric not in (fitting := ["rmse"] if label.continuous else fitting):
             raise InputError(
                 f"train.early_stopping.metric: {label.name} has no {metric};"

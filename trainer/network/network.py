@@ -140,6 +140,9 @@ class Computation:
             bind(plan.row_weights, batch.weights[:, None])
         if plan.layout.weighted:
             bind(plan.key_weights, own_key_weights(batch))
+        if plan.reads_keys:
+            own = slice(None) if batch.offsets is None else slice(*batch.offsets[[0, -1]])
+            bind(plan.keys, batch.keys[own].view(np.int64))
         self._clock[1], self._clock[2] = step, first_row
         self._share[0], self._step_rows[0] = share, batch.rows / share if share else 0
 

@@ -41,6 +41,8 @@ class Description:
     group_by: str | None
     #: The models that it went on from, oldest first, each with its path, steps and checksum.
     lineage: list[dict[str, Any]] = field(default_factory=list)
+    #: Models of 0.1.0 have none, and take the default.
+    at_k: tuple[int, ...] = (10,)
 
 
 def begin_model(
@@ -145,6 +147,7 @@ def _description(content: dict[str, Any], folder: Folder) -> Description:
             _with_side_tables(DataSpec.model_validate(content["data"]), content, folder),
             Graph.from_json(content["graph"]),
             *(content[name] for name in ("model", "logit_shifts", "group_by", "lineage")),
+            at_k=tuple(content.get("at_k", Description.at_k)),
         )
     except ValidationError as error:
         cause = first_fault(error, "data")

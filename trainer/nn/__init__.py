@@ -3,6 +3,7 @@
 from slotrain.trainer.nn.heads import Output, squared_error
 from slotrain.trainer.nn.inputs import Inputs
 from slotrain.trainer.nn.layers import attention, cross, linear, mlp
+from slotrain.trainer.nn.ranking import in_batch_softmax, pairwise_loss
 from slotrain.trainer.ops.activation import gelu, silu
 from slotrain.trainer.ops.batch_norm import batch_norm
 from slotrain.trainer.ops.dot_interaction import dot_interaction
@@ -44,12 +45,14 @@ __all__ = [
     "fc",
     "fm",
     "gelu",
+    "in_batch_softmax",
     "layer_norm",
     "linear",
     "log",
     "logistic_loss",
     "matmul",
     "mlp",
+    "pairwise_loss",
     "parameter",
     "relu",
     "self_attention",

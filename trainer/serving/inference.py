@@ -54,7 +54,10 @@ class Inference:
         spec, description = self._spec, self._saved.description
         model = self._load(spec)
         measuring = Measuring.of(
-            spec.layout, description.graph.logits, group_by=description.group_by
+            spec.layout,
+            description.graph.logits,
+            group_by=description.group_by,
+            at_k=description.at_k,
         )
         by_values = []
         for name in dict.fromkeys(by):

@@ -12,9 +12,9 @@ from slotrain.dataset import Slot
 from slotrain.dataset.spec import DataSpec
 from slotrain.trainer.config.loading import load_job
 from slotrain.trainer.job import inheritance
-from slotrain.trainer.models import NAMES
 from slotrain.trainer.network.saved import SavedModel
 from slotrain.trainer.preflight.report import check_job
+from tests.support.models import GENERAL
 
 HISTORY = {"kind": "sparse", "separator": "|", "table": "item", "max_len": 3, "target": "item"}
 SLOTS = {
@@ -137,7 +137,7 @@ def test_a_new_slot_on_a_trained_table_is_said_to_move_the_scores(days, caplog):
     assert "may move the first scores: seen\n" in caplog.text
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", GENERAL)
 def test_another_rate_of_thinning_leaves_the_scores(days, name):
     monday = days.monday(f"model.name={name}", "data.sample_negatives=0.5", "train.max_steps=5")
     assert days.tuesday("data.sample_negatives=0.1", "train.max_steps=0") == same(monday)
@@ -236,7 +236,7 @@ def test_bst_takes_floats_beside_its_history(days):
     assert days.tuesday(seen={"floats": ["liked"]}) == same(monday)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "wukong"])
+@pytest.mark.parametrize("name", [name for name in GENERAL if name != "wukong"])
 def test_a_first_dense_slot_can_be_added(days, caplog, name):
     monday = days.monday(f"model.name={name}", slots=[s for s in USUAL if s != "price"])
     tuesday = days.tuesday()

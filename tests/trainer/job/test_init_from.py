@@ -7,9 +7,9 @@ from slotrain import InputError, run_job
 from slotrain._storage import Folder
 from slotrain.pserver.snapshots.files import Snapshot
 from slotrain.pserver.table.records import hash_ranges
-from slotrain.trainer.models import NAMES
 from slotrain.trainer.network.saved import SavedModel
 from tests.support.jobs import contents
+from tests.support.models import GENERAL
 
 SLOTS = {
     "y": {"kind": "label"},
@@ -62,7 +62,7 @@ def day(days, tmp_path):
 @pytest.mark.parametrize(
     "model",
     [
-        *([f"model.name={name}"] for name in NAMES if name != "wukong"),
+        *([f"model.name={name}"] for name in GENERAL if name != "wukong"),
         ["model.name=dcn_v2", "model.structure=parallel", "model.cross_rank=3"],
         ["model.name=final_mlp", "model.context=[site]", "model.batch_norm=true"],
     ],

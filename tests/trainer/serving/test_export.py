@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from slotrain import InputError, Predictor, SlotrainError
-from slotrain.trainer import models
 from slotrain.trainer.export import folder, network
 from slotrain.trainer.export.folder import export_model
 from slotrain.trainer.graph.graph import Op
 from tests.support.jobs import contents
+from tests.support.models import GENERAL
 
 EXAMPLE = Path(__file__).parents[3] / "docs/score_export.py"
 Export = runpy.run_path(str(EXAMPLE))["Export"]
@@ -51,7 +51,7 @@ def assert_export_scores_alike(shop, model, place):
     np.testing.assert_allclose(Export(place).score(shop.rows[:200]), expected, 1e-5, 1e-5)
 
 
-@pytest.mark.parametrize("name", models.NAMES)
+@pytest.mark.parametrize("name", GENERAL)
 def test_raw_rows_score_alike_from_the_files(name, shop, tmp_path):
     extras = [] if name in ("lr", "fm") else ["model.batch_norm=true", "model.dropout=0.1"]
     settings = [f"model.name={name}", "data.valid=null", "data.sample_negatives=0.5", *extras]

@@ -7,7 +7,6 @@ import pytest
 
 from slotrain.dataset.batch import concatenate, weights_of, with_slots_of
 from slotrain.pserver.snapshots.saved_tables import SavedTables
-from slotrain.trainer import models
 from slotrain.trainer.cli import progress
 from slotrain.trainer.cli.main import app
 from slotrain.trainer.metrics.labels import LabelMetrics
@@ -19,6 +18,7 @@ from slotrain.trainer.serving.inference import Inference
 from slotrain.trainer.serving.loaded import LoadedModel
 from slotrain.trainer.serving.swapping import Swapper
 from slotrain.trainer.serving.table_reader import input_slots
+from tests.support.models import GENERAL
 
 OWN_MODELS = """
 from slotrain import nn
@@ -52,10 +52,10 @@ def opened(run, file):
     return model, rows, [slot.name for slot in input_slots(spec)]
 
 
-@pytest.mark.parametrize("name", [*models.NAMES, "one_layer", "tangled"])
+@pytest.mark.parametrize("name", [*GENERAL, "one_layer", "tangled"])
 def test_a_swap_gives_the_logits_of_the_whole_model(shop, tmp_path, name):
     (tmp_path / "own.py").write_text(OWN_MODELS)
-    function = name if name in models.NAMES else f"{tmp_path}/own.py:{name}"
+    function = name if name in GENERAL else f"{tmp_path}/own.py:{name}"
     model, rows, names = opened(
         shop.train(tmp_path / "run", f"model={{name: '{function}'}}"), shop.file
     )
