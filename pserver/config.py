@@ -13,6 +13,7 @@ WORKERS_MAX = TABLES_MAX = 4096
 TABLE_NAME_MAX = 1000
 DENSE_MAX = 2**31 - 1
 TIMEOUT_S_MAX = 1e6
+FROZEN = "frozen"
 
 
 class TableSettings(Settings):
@@ -52,10 +53,18 @@ class TableSettings(Settings):
         lt=2**62,
         description="A sweep keeps this many rows, those of highest score.",
     )
+    frozen: bool = Field(
+        default=False, description="Keep the loaded rows as they are, and add or evict none."
+    )
 
     @property
     def evicts(self) -> bool:
-        return bool(self.max_unseen_steps or self.min_score or self.max_keys)
+        return not self.frozen and bool(self.max_unseen_steps or self.min_score or self.max_keys)
+
+    @property
+    def optimizer_name(self) -> str:
+        """As a snapshot records it."""
+        return FROZEN if self.frozen else str(self.optimizer.name)
 
 
 class TableConfig(Settings):

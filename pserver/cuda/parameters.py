@@ -24,7 +24,8 @@ def why_not_on_device(config: StoreConfig) -> str | None:
         return f"{config.workers} workers share them"
     if config.budget_bytes:
         return "tables.server_memory_gb is set"
-    if any(table.settings.evicts or table.settings.admit_after > 1 for table in config.tables):
+    trained = [table.settings for table in config.tables if not table.settings.frozen]
+    if any(settings.evicts or settings.admit_after > 1 for settings in trained):
         return "admission and eviction run there"
     return None
 

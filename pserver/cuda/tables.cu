@@ -3,7 +3,7 @@
 
 // `layout.TABLE`.
 struct Settings {
-    Long width, row_bytes, optimizer, salt, sweep_every_steps;
+    Long width, row_bytes, optimizer, frozen, salt, sweep_every_steps;
     double decay;
     float click_weight, admit_after, init_range, lr, l2, own0, own1, own2;
 };
@@ -123,7 +123,7 @@ KERNEL(pull_rows, Floats rows, Ints found, Vector<Settings> tables, Vector<Home>
         Word hash = mix64(keys[key]);
         int row = found[item] = find_row(homes[t], hash);
         const float* weights = row < 0 ? 0 : cells_of(homes[t], table, row) + WEIGHTS;
-        bool fresh = training[0];
+        bool fresh = training[0] && !table.frozen;
         Long first = starts[t].value + place * table.width;
         for (Long i = 0; i < table.width; i++)
             rows[first + i] = weights ? weights[i] : fresh ? first_value(table, hash, i) : 0.0f;
@@ -136,7 +136,7 @@ KERNEL(push_rows, Ints counts, Floats gradients, Ints found, Vector<Settings> ta
        Vector<double> step) {
     EACH(item, starts[tables.size].item) {
         Long t = table_of(starts, item), place = item - starts[t].item, key = starts[t].key + place;
-        if (!shows[key]) continue;
+        if (!shows[key] || tables[t].frozen) continue;
         const Settings table = tables[t];
         const Home home = homes[t];
         Long steps = (Long)step[0];

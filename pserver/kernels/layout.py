@@ -69,6 +69,7 @@ TABLE = _struct(
     width="i8",
     row_bytes="i8",
     optimizer="i8",
+    frozen="i8",
     salt="i8",
     sweep_every_steps="i8",
     decay="f8",

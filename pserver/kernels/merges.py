@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from slotrain._native import F32, I64, U64, address_of, copy_bytes, jit
+from slotrain._native import F32, I64, U8, U64, address_of, copy_bytes, jit
 from slotrain._native.memory import flush_denormals, int64s, restore_mode
 from slotrain._native.vector import SPAN, load, put
 from slotrain.pserver.kernels.layout import ENTRY_BYTES, channel_at, entry_at, plan_at
@@ -12,12 +12,13 @@ from slotrain.pserver.kernels.sums import SCRATCH_BYTES, link, sum_dense, sum_of
 
 @jit
 def merge(
-    channels: I64, server: int, pushing: bool, dense_start: int, dense_end: int
+    channels: I64, server: int, pushing: bool, frozen: U8, dense_start: int, dense_end: int
 ) -> tuple[U64, I64, int, F32, F32, F32, F32]:
     """One server's share of some channels' pushes, in the order of their parts, or of their pulls.
 
     Returns the distinct keys with their starts and the number of their floats, and for pushes the
     sums: gradients, shows, clicks and the dense floats from `dense_start` to `dense_end`.
+    Pushes leave out the tables that are `frozen`.
     """
     shape, mode = channel_at(channels[0]), flush_denormals()
     widths, plans = int64s(shape.widths), np.zeros(len(channels) + 1, np.int64)
@@ -45,7 +46,7 @@ def merge(
             at, end = cursors[number], int64s(plan.bounds)[server + 1]
             while at < end and entry_at(at).table == table:
                 entry, at = entry_at(at), at + ENTRY_BYTES
-                if entry.record < 0:
+                if entry.record < 0 or (pushing and frozen[table]):
                     continue
                 keys[count] = int64s(plan.keys)[entry.position]
                 if pushing:

@@ -171,6 +171,8 @@ def _push(store: int, lane: int, plan: Any, scratch: int) -> None:
             continue
         entry = entry_at(at)
         table = table_at(store_at(store).tables + entry.table * TABLE_BYTES)
+        if table.frozen:
+            continue
         gradient, shows, clicks = sum_of_key(plan, entry, table.width, scratch)
         address = entry.record
         if address == 0 or record_at(address).check != entry.hash & LOW_32:
@@ -212,7 +214,7 @@ def _pull(store: int, lane: int, plan: Any, training: bool) -> int:
                 put(row, i, width, load(entry.record + WEIGHTS, i, width))
             continue
         missing += 1
-        if training and table.admit_after <= 1:
+        if training and table.admit_after <= 1 and not table.frozen:
             _first_value(table, entry.hash, row)
     return missing
 

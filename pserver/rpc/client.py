@@ -59,8 +59,8 @@ class RemoteParameters(Parameters):
 
     def _open(self, number: int) -> None:
         link = self._links[number]
-        # A server of release 0.1.0 knows no owner.
-        config_json = self.config.model_dump_json(exclude=None if self.config.owner else {"owner"})
+        # A server of an earlier release refuses a setting that it does not know.
+        config_json = self.config.model_dump_json(exclude_defaults=True)
         request = messages.OpenRequest(
             config_json=config_json, number=number, servers=len(self._links)
         )

@@ -30,7 +30,9 @@ from slotrain.pserver.table.sweep import sweep
 def relay_kernels() -> tuple[Any, Any]:
     integer = types.int64
     return (
-        pinned(merges.merge, integer[::1], integer, types.boolean, integer, integer),
+        pinned(
+            merges.merge, integer[::1], integer, types.boolean, types.uint8[::1], *[integer] * 2
+        ),
         pinned(merges.collect, integer, integer[:, ::1], types.float32[::1]),
     )
 
@@ -76,6 +78,7 @@ class Relay(Team):
         servers = len(self._links)
         self._threads = ThreadPoolExecutor(servers, "slotrain-exchange")
         self._merge, self.collect = relay_kernels()
+        self._frozen = np.array([table.settings.frozen for table in config.tables], np.uint8)
         self._greeting = messages.ExchangeRequest(worker=secrets.randbits(64)).SerializeToString()
         self._lock, self._closed = threading.Lock(), False
         self._wishes: list[_Wish] = []
@@ -188,7 +191,7 @@ class Relay(Team):
                 dense_floats = own.stop - own.start
         if pulls:
             channels = np.array([wish.channel.address for wish in pulls])
-            keys, starts, row_floats, *_ = self._merge(channels, n, False, 0, 0)
+            keys, starts, row_floats, *_ = self._merge(channels, n, False, self._frozen, 0, 0)
             training = any(wish.pull and wish.pull.training for wish in pulls)
             parts += wire.field(
                 kind.PULL_FIELD_NUMBER,
@@ -205,7 +208,7 @@ class Relay(Team):
         denses = [push.dense for push, _ in terms if push.dense is not None]
         channels = np.array([wish.channel.address for _, wish in terms])
         to_add = (own.start, own.stop) if len(denses) > 1 else (0, 0)
-        keys, starts, _, *floats, dense = self._merge(channels, server, True, *to_add)
+        keys, starts, _, *floats, dense = self._merge(channels, server, True, self._frozen, *to_add)
         count = sum(wish.steps for _, wish in terms)
         # Steps that are summed take the learning rate of the last.
         head = kind(generation=generation, step=step, part=part, lr_scale=terms[-1][0].lr_scale)

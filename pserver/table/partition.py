@@ -345,7 +345,7 @@ class Partition:
     def _expire(self, tables: HostTables, steps: int) -> None:
         for number, table in enumerate(self.config.tables):
             settings = table.settings
-            if steps % settings.sweep_every_steps:
+            if not settings.evicts or steps % settings.sweep_every_steps:
                 continue
             for waiting in (False, True) if settings.max_unseen_steps or settings.min_score else ():
                 for records in self._pieces(tables, number, waiting):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from slotrain._native import U64, mix64
+from slotrain._native import F32, U64, mix64
 
 #: The columns of cells. A waiting key has only the first two. All but the first are float32.
 LAST_STEP, SHOWS, CLICKS, WEIGHTS = range(4)
@@ -89,6 +89,15 @@ def joined(pieces: Sequence[Records]) -> Records:
         return pieces[0]
     hashes, cells = zip(*pieces, strict=True)
     return Records(np.concatenate(hashes), np.concatenate(cells))
+
+
+def new_records(keys: U64, weights: F32, cell_count: int, steps: int) -> Records:
+    """With no counts and no state. They age from the last of the tables' `steps`."""
+    cells = np.zeros((len(keys), cell_count), np.uint32)
+    cells[:, LAST_STEP] = max(steps - 1, 0)
+    cells[:, WEIGHTS : WEIGHTS + weights.shape[1]] = weights.view(np.uint32)
+    hashes = hashes_of(keys)
+    return Records(hashes, cells).where(hashes.argsort())
 
 
 def hashes_of(keys: U64) -> U64:

@@ -27,7 +27,11 @@ def sweep(partitions: Sequence[AnyPartition], config: StoreConfig, due: Sweep) -
 
         for number, table in enumerate(config.tables):
             limit = table.settings.max_keys
-            if limit is None or due.steps % table.settings.sweep_every_steps:
+            if (
+                limit is None
+                or table.settings.frozen
+                or due.steps % table.settings.sweep_every_steps
+            ):
                 continue
             shares = [own.tables[number] for own in all_stats]
             for waiting in (False, True):

@@ -57,7 +57,8 @@ def bulk_kernel(kernel: Any) -> Any:
 
 
 def state_floats(table: TableConfig) -> int:
-    return OPTIMIZERS[table.settings.optimizer.name].state_floats(table.width)
+    settings = table.settings
+    return 0 if settings.frozen else OPTIMIZERS[settings.optimizer.name].state_floats(table.width)
 
 
 def cell_count(table: TableConfig, waiting: bool) -> int:

@@ -35,7 +35,7 @@ _TEXT_KEYS = {
     *(("data", "join", key) for key in ("path", "key", "column", "prefix", "delimiter")),
     ("data", "valid", "column"),
 }
-_SLOTS = ("data", "slots")
+_SLOTS, _BY_NAME = ("data", "slots"), ("tables", "by_name")
 #: A glob may start with a brace too, but holds no colon and space.
 _MAPPING = re.compile(r"\{.*: ")
 _TAG = "tag:yaml.org,2002:"
@@ -238,7 +238,8 @@ def _built_in_slots(data: dict[str, Any]) -> list[Any]:
 
 
 def _holds_text(key: Key) -> bool:
-    return tuple(part for part in key if isinstance(part, str)) in _TEXT_KEYS
+    is_vectors = key[:2] == _BY_NAME and key[3:] == ("init_from",)
+    return is_vectors or tuple(part for part in key if isinstance(part, str)) in _TEXT_KEYS
 
 
 def _is_share(key: Key, text: str) -> bool:

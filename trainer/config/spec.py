@@ -151,6 +151,9 @@ class Train(Settings):
         description="Stop when validation no longer improves, and keep the best model.",
     )
     init_from: Text | None = Field(default=None, description="A model or checkpoint to go on from.")
+    init_only: Literal["tables"] | None = Field(
+        default=None, description="Take only this from `init_from`, and start the network afresh."
+    )
     dense_sync_steps: Count | None = Field(
         default=None, description="Async: a worker's steps between dense merges."
     )
@@ -166,21 +169,33 @@ class Train(Settings):
     def _bare_name(cls, given: Any) -> Any:
         return {"name": given} if isinstance(given, str) else given
 
+    @model_validator(mode="after")
+    def _has_an_origin(self) -> Self:
+        if self.init_only and not self.init_from:
+            raise ValueError("init_only needs init_from, the model to take the tables from")
+        return self
+
 
 #: A job has one place for the row optimizer of all tables: `train.sparse_optimizer`.
 _shared: dict[str, Any] = {
     name: (field.annotation, field)
     for name, field in TableSettings.model_fields.items()
-    if name != "optimizer"
+    if name not in ("optimizer", "frozen")
 }
 _SharedTableSettings: Any = create_model("SharedTableSettings", __base__=Settings, **_shared)
+
+
+class OwnTableSettings(TableSettings):
+    init_from: Text | None = Field(
+        default=None, description="Parquet files with the table's first rows, by value or key."
+    )
 
 
 class Tables(_SharedTableSettings):  # type: ignore[misc]
     server_memory_gb: float | None = Field(
         default=None, gt=0, le=2**20, description="Stop before one server's tables outgrow this."
     )
-    by_name: dict[str, TableSettings] = Field(
+    by_name: dict[str, OwnTableSettings] = Field(
         default={},
         description="Settings that differ, for an embedding or one `EMBEDDING/SLOT` table.",
     )

@@ -1,5 +1,6 @@
 """What of an earlier model still means the same in today's job, which starts the rest afresh."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterable, Iterator
@@ -27,6 +28,9 @@ _READING = ("column", "separator", "weights", "time_format")
 DATA_SETTINGS = (*_READING, "max_len", "keep", "clip", *_LABEL_RULES)
 #: These turn a logit into something else.
 LABEL_SETTINGS = ("classes", "continuous", "transform", "mean", "std")
+ONLY_TABLES = "`train.init_only: tables` takes just the tables, and starts the network afresh"
+#: The one change after which the first scores are certain to be the earlier model's.
+_NEW_SLOTS = "new slots"
 
 
 def with_fitted_transforms(spec: DataSpec, earlier: DataSpec | None, resumes: bool) -> DataSpec:
@@ -59,21 +63,44 @@ def _join_keys(spec: DataSpec) -> dict[str, list[str | None]]:
     return {name: list(map(keys.get, plan.parts.get(name, [name]))) for name in names}
 
 
+@contextlib.contextmanager
+def _naming_the_remedy() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{error}. Otherwise {ONLY_TABLES}") from None
+
+
 class Inheritance:
     """It logs every difference, and raises `InputError` for one that it cannot bridge."""
 
-    def __init__(self, before: Description, today: Description, state: DenseState) -> None:
+    def __init__(self, before: Description, today: Description, state: DenseState | None) -> None:
+        """With no `state`, only the tables are taken."""
         self._before, self._today = before, today
         self._old, self._new = before.data.layout.by_name, today.data.layout.by_name
         self._kept = [name for name in self._new if name in self._old]
-        changed = {name: said for name in self._kept if (said := self._changes(name))}
-        self._roles = Roles(before.graph, changed), Roles(today.graph)
-        self._labels = self._paired_labels()
         #: Tables that the earlier model has too, but whose rows meant something else.
         self.emptied = self._emptied_tables()
-        self.dense = self._dense_state(state)
-        self._keep_calibration(self.dense.parameters)
-        self._report(changed)
+        self.dense = DenseState({})
+        #: Whether the layers are the trained ones.
+        self.keeps_network = False
+        changed = {name: said for name in self._kept if (said := self._changes(name))}
+        changes = self._table_changes(changed)
+        if state is not None:
+            self._roles = old, new = Roles(before.graph, changed), Roles(today.graph)
+            self.keeps_network = all(
+                old.ops_before.get(role, ops) == ops for role, ops in new.ops_before.items()
+            )
+            with _naming_the_remedy():
+                self._labels = self._paired_labels()
+                self.dense = self._dense_state(state)
+                self._keep_calibration(self.dense.parameters)
+            changes |= self._network_changes(changed)
+        #: Whether it scores as the earlier model did, before its first step.
+        self.keeps_scores = self.keeps_network and not any(
+            names for change, names in changes.items() if change != _NEW_SLOTS
+        )
+        warn_of(changes)
 
     def _changes(self, name: str, settings: Iterable[str] = WEIGHT_SETTINGS) -> list[str]:
         def value(slot: Slot, setting: str) -> object:
@@ -132,7 +159,6 @@ class Inheritance:
         days = zip(self._roles, (self._before, self._today), strict=True)
         features = [FeatureNames(roles, day.data.layout) for roles, day in days]
         earlier = {role: name for name, role in old.of.items()}
-        rebuilt = any(old.ops_before.get(role, ops) != ops for role, ops in new.ops_before.items())
         kinds = dict.fromkeys(key.rpartition("/")[2] for key in state.moments)
         parameters, moments = {}, {}
         for name, wanted in self._today.graph.parameters.items():
@@ -146,7 +172,7 @@ class Inheritance:
                     f"{source} has the shape {list(state.parameters[source].shape)} in that model,"
                     f" but {list(wanted.shape)} in this job's; {self._shape_cause()}"
                 )
-            if rebuilt and role in new.ops_before:
+            if not self.keeps_network and role in new.ops_before:
                 continue
             parameters[name] = value
             for kind in kinds:
@@ -185,31 +211,32 @@ class Inheritance:
                     f" logit of {label} has no bias of its own to correct; keep the earlier rates"
                 )
 
-    def _report(self, changed: dict[str, list[str]]) -> None:
-        def with_settings(slots: dict[str, list[str]]) -> list[str]:
-            return [f"{name} ({', '.join(said)})" for name, said in slots.items() if said]
-
-        old, new = self._roles
-        roles = set(new.of.values())
+    def _table_changes(self, changed: dict[str, list[str]]) -> dict[str, list[str]]:
         unchanged = [name for name in self._kept if name not in changed]
-        read_otherwise = with_settings({n: self._changes(n, DATA_SETTINGS) for n in unchanged})
+        read_otherwise = _with_settings({n: self._changes(n, DATA_SETTINGS) for n in unchanged})
         keys = _join_keys(self._before.data), _join_keys(self._today.data)
         read_otherwise += [f"{n} (data.join)" for n in unchanged if keys[0][n] != keys[1][n]]
         for key, slots in ("padding_key", "every sparse one"), ("pipe_command", "every one"):
             if getattr(self._before.data, key) != getattr(self._today.data, key):
                 read_otherwise.append(f"{slots} (data.{key})")
-        trained = {t.key_space for t in self._before.graph.tables if t.name not in self.emptied}
-        changes = {
-            "new slots": [name for name in self._new if name not in self._old],
+        return {
+            _NEW_SLOTS: [name for name in self._new if name not in self._old],
             "dropped slots": [name for name in self._old if name not in self._new],
-            "changed slots, whose weights start afresh": with_settings(changed),
             "tables of changed slots, which start empty": self.emptied,
+            "slots that keep their weights, though read in another way": read_otherwise,
+        }
+
+    def _network_changes(self, changed: dict[str, list[str]]) -> dict[str, list[str]]:
+        old, new = self._roles
+        roles = set(new.of.values())
+        trained = {t.key_space for t in self._before.graph.tables if t.name not in self.emptied}
+        return {
+            "changed slots, whose weights start afresh": _with_settings(changed),
             "slots that start on a shared table's trained rows, which may move the first scores": [
                 slot.name
                 for slot in self._today.data.layout.sparse
-                if slot.name not in unchanged and slot.table in trained
+                if (slot.name in changed or slot.name not in self._old) and slot.table in trained
             ],
-            "slots that keep their weights, though read in another way": read_otherwise,
             "labels that go on from another's weights": [
                 f"{name} from {earlier}"
                 for name, earlier in self._labels.items()
@@ -221,7 +248,10 @@ class Inheritance:
             ],
             "dropped dense weights": [name for name, role in old.of.items() if role not in roles],
         }
-        warn_of(changes)
+
+
+def _with_settings(slots: dict[str, list[str]]) -> list[str]:
+    return [f"{name} ({', '.join(said)})" for name, said in slots.items() if said]
 
 
 def warn_of(changes: dict[str, list[str]]) -> None:

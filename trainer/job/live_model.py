@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,15 @@ from slotrain.dataset.api.datasets import Dataset
 from slotrain.dataset.position import Position
 from slotrain.errors import SlotrainError
 from slotrain.pserver.parameters import PendingSave
+from slotrain.trainer.job.first_rows import first_batches
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.metrics.metrics import Measuring, Metrics
 from slotrain.trainer.network.network import DenseState
 from slotrain.trainer.network.saved import SavedModel, begin_model
 from slotrain.trainer.runtime.base import Runtime
 from slotrain.trainer.worker.process import WorkerProcess
+
+log = logging.getLogger(__name__)
 
 #: No input that trains at all gives logits of this size. A continuous label may be this large.
 _LOGIT_MAX, _NUMBER_MAX = 1e9, 1e18
@@ -45,10 +49,14 @@ class LiveModel:
         """Be as before the run's first step. The workers must be fresh."""
         setup, parameters = self._setup, self._runtime.parameters
         parameters.clear()
-        origin = setup.origin
-        self._install(
-            origin.load(setup.description, parameters, dataset) if origin else DenseState({})
-        )
+        # A follow job that goes on from another may have no partition yet.
+        origin, rows = setup.origin, dataset if setup.train_chunks else None
+        dense = origin.load(setup.description, parameters, rows) if origin else DenseState({})
+        for one in setup.pretrained:
+            if not parameters.stats()[one.table].keys:
+                log.info("%s", one.coverage(first_batches(rows) if rows else ()))
+                one.load(parameters)
+        self._install(dense)
 
     def load(self, saved: SavedModel, keep_if_damaged: bool = False) -> None:
         """To keep the present model in that case, the files have to be read twice."""

@@ -20,10 +20,12 @@ from slotrain.trainer.config.model_function import find_model
 from slotrain.trainer.config.spec import PROCESSES_MAX, Job, Train
 from slotrain.trainer.graph.graph import Table
 from slotrain.trainer.graph.plan import parameter_offsets
+from slotrain.trainer.job.handover import consumed_in
 from slotrain.trainer.job.inheritance import with_fitted_transforms
 from slotrain.trainer.job.limits import check_limits
-from slotrain.trainer.job.origin import Origin
+from slotrain.trainer.job.origin import NOTHING, Origin, Taken
 from slotrain.trainer.job.partitions import Partitions
+from slotrain.trainer.job.pretrained import pretrained_tables
 from slotrain.trainer.metrics.metrics import Measuring
 from slotrain.trainer.network.saved import Description
 from slotrain.trainer.nn.trace import trace
@@ -44,15 +46,17 @@ class Setup:
         self.job, data = job, job.data
         _check_device(job)
         _check_output(job)
-        self.origin = Origin(job.train.init_from, job.output) if job.train.init_from else None
+        self.origin = Origin(job) if job.train.init_from else None
+        lineage = self.origin.lineage if self.origin else []
         earlier = resumed or (self.origin.data if self.origin else None)
         spec = with_fitted_transforms(opened(data.spec), earlier, resumes=resumed is not None)
-        self.partitions = Partitions(str(data.train), spec) if job.follow else None
+        self.partitions = None
         paths = data.train
-        if job.follow and self.partitions:
+        if job.follow:
+            self.partitions = Partitions(str(data.train), spec, consumed_in(lineage))
             waits = not resumed or spec.unfitted
             seconds = job.follow.poll_seconds, job.follow.idle_seconds
-            paths = self.partitions.first_files(*seconds) if waits else []
+            paths = self.partitions.first_files(*seconds, bool(spec.unfitted)) if waits else []
         self.train_chunks = self._chunks("train", paths)
         self.valid_chunks = None
         if isinstance(data.valid, str | list):
@@ -66,13 +70,15 @@ class Setup:
         self._model = find_model(job.model.name)
         kept = data.sample_negatives * data.negative_rate
         self.graph = trace(self._model, layout, job.model.arguments, kept)
+        self._tables = self._table_configs()
+        self.pretrained = pretrained_tables(job.tables, self.graph, layout)
         self.description = Description(
             self.spec,
             self.graph,
             job.to_json()["model"],
             {layout.labels[0].name: math.log(kept)} if kept < 1 else {},
             job.eval.group_by,
-            self.origin.lineage if self.origin else [],
+            [*lineage, *(one.lineage for one in self.pretrained)],
         )
         # Held-out rows are as thin as the files. Files of their own are taken to be whole traffic.
         thinned = data.negative_rate if data.holds_out else 1.0
@@ -80,10 +86,12 @@ class Setup:
             layout, self.graph.logits, group_by=job.eval.group_by, negative_weight=1 / thinned
         )
         self.first_step = self.origin.steps if self.origin else 0
-        self._tables = self._table_configs()
         _check_stopping_metric(job, self.measuring)
-        if self.origin and not resumed:
-            self.origin.meet(self.description)
+        frozen = [table.name for table in self._tables if table.settings.frozen]
+        for one in self.pretrained if self.origin else ():
+            self.origin.give_way(one.table, one.vectors.checksum, one.table in frozen)
+        if not resumed:
+            self._check_rows_of(frozen)
         schedule = job.train.schedule
         if schedule.decay_steps and self.first_step >= schedule.warmup_steps + schedule.decay_steps:
             log.warning(
@@ -91,6 +99,15 @@ class Setup:
                 " rates stay at final_scale",
                 f"{self.first_step:,}",
             )
+
+    @property
+    def taken(self) -> Taken:
+        return self.origin.meet(self.description) if self.origin else NOTHING
+
+    @property
+    def earlier_updates(self) -> list[str | None]:
+        """The last of each follow job that this one goes on from."""
+        return [earlier.get("update") for earlier in self.description.lineage]
 
     def identity(self) -> dict[str, Any]:
         origin = self.origin.checksum if self.origin else None
@@ -102,6 +119,7 @@ class Setup:
         files["data.valid"] = files_of(self.valid_chunks or [])
         if self.spec.join and not self.job.follow:
             files["data.join"] = side_files(self.spec)
+        files |= {one.key: one.vectors.files for one in self.pretrained}
         return identity_of(self.job, files, checksum(graph.to_json()), origin)
 
     def resolved(self, cores: int, workers_before: int | None) -> Job:
@@ -160,6 +178,15 @@ class Setup:
             budget_bytes=math.ceil(budget_gb * 2**30) if budget_gb else None,
         )
 
+    def _check_rows_of(self, frozen: list[str]) -> None:
+        filled = self.taken.tables | {one.table for one in self.pretrained}
+        for name in frozen:
+            if name not in filled:
+                raise InputError(
+                    f"tables.by_name: {name} is frozen but starts with no rows, so it would always"
+                    " read as zeros; give it an init_from, or `frozen: false`"
+                )
+
     def _chunks(self, key: str, paths: str | list[str]) -> list[Chunk]:
         try:
             return list_chunks(self.job.data.spec, paths)
@@ -186,6 +213,7 @@ class Setup:
         for name in table.embedding, table.name:
             if own := tables.by_name.get(name):
                 settings |= {key: getattr(own, key) for key in own.model_fields_set}
+        settings.pop("init_from", None)
         return TableSettings(**settings)
 
 

@@ -61,6 +61,10 @@ class RunFolder:
     def identity(self) -> dict[str, Any]:
         return FORMAT.body(self.read_json(IDENTITY), f"{self.folder}/{IDENTITY}")
 
+    def followed(self) -> str | None:
+        """The folder that the run here watches, if it is a follow job."""
+        return self.identity()["followed"] if self._is_marked(".") else None
+
     def status(self) -> dict[str, Any] | None:
         """At a URL, a file that is replaced as we read it comes torn. That gives no fields."""
         try:

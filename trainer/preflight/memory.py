@@ -77,11 +77,16 @@ class _Keys:
 def _tables(setup: Setup, job: Job, keys: _Keys, rows: float) -> tuple[int, int]:
     """Their rows and their bytes."""
     count = size_bytes = 0
+    pretrained = {one.table: len(one.vectors.keys) for one in setup.pretrained}
     for table, own in zip(setup.graph.tables, setup.store_config(job).tables, strict=True):
         seen, admitted = (
             min(keys.distinct(table.key_space, rows, sightings), own.settings.max_keys or 2**62)
             for sightings in (1, own.settings.admit_after)
         )
+        if given := pretrained.get(table.name):
+            seen, admitted = (
+                given if own.settings.frozen else max(given, n) for n in (seen, admitted)
+            )
         count += admitted
         size_bytes += admitted * (4 + 4 * cell_count(own, False)) + seen * _INDEX_BYTES
         size_bytes += (seen - admitted) * WAITING_BYTES

@@ -15,6 +15,8 @@ from slotrain.trainer.config.spec import Job
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.output import printing
 from slotrain.trainer.output.curves import check_tensorboard
+from slotrain.trainer.output.identity import differences
+from slotrain.trainer.output.run_folder import IDENTITY, RunFolder
 from slotrain.trainer.preflight.hold_out import hold_out_faults, outcomes_in, outcomes_of, sameness
 from slotrain.trainer.preflight.memory import about_memory
 from slotrain.trainer.preflight.sampling import Sample, sample
@@ -29,11 +31,18 @@ def check_job(job: Job) -> list[str]:
     """The lines of the report. A fault in the job or in the sample raises InputError."""
     check_tensorboard(job)
     setup, data = Setup(job), job.data
+    if setup.partitions and not setup.train_chunks:
+        raise setup.partitions.none_yet()
     samples = {"train": sample(setup.spec, setup.train_chunks, data.max_bad_lines, "data.train")}
     if setup.valid_chunks is not None:
         samples["valid"] = sample(setup.spec, setup.valid_chunks, data.max_bad_lines, "data.valid")
     lines = [line for key, found in samples.items() for line in _about_files(key, found, job)]
     lines += _about_side_tables(setup, samples["train"])
+    lines += [
+        one.coverage([samples["train"].batch])
+        for one in setup.pretrained
+        if one.table not in setup.taken.tables
+    ]
     # The first rows of some chunks would say little of where a time falls.
     sides = _sides(setup) if samples["train"].whole else {}
     lines += [f"{side} rows: {len(outcomes):,}" for side, outcomes in sides.items()]
@@ -70,6 +79,10 @@ def _about_side_tables(setup: Setup, found: Sample) -> Iterator[str]:
 def _doubts(setup: Setup, samples: dict[str, Sample], sides: dict[str, F32]) -> Iterator[str]:
     """What is valid, but would make a run useless."""
     data, train, is_uniform = setup.job.data, samples["train"], False
+    output = RunFolder(setup.job.output)
+    is_in_use = output.folder.reaches(IDENTITY) and output.holds_work()
+    if is_in_use and (changes := differences(output.identity(), setup.identity())):
+        yield f"`train` will refuse to go on with the run in {output.folder}: {'; '.join(changes)}"
     for key, found in samples.items():
         yield from found.notes
         for fault in sameness(found.batch.layout.labels, outcomes_of(found.batch)):

@@ -200,3 +200,107 @@ def test_a_rerun_that_fails_as_it_saves_leaves_the_earlier_model(
     assert len(Predictor(tmp_path / "run").predict({"x": 1, "site": 1, "day": 1})) == 1
     run_job(job)
     assert contents(tmp_path / "run/published/full-000001") == contents(tmp_path / "run/model")
+
+
+@pytest.fixture
+def go_on(job, tmp_path):
+    def run(origin="run", *overrides, into="next"):
+        places = f"train.init_from={tmp_path / origin}", f"output={tmp_path / into}"
+        return run_job(job, [*places, *overrides])
+
+    return run
+
+
+def test_a_job_that_adds_a_feature_skips_what_the_one_before_consumed(job, arrive, go_on, tmp_path):
+    for day in 1, 2, 3:
+        arrive(day, flipped=day == 2)
+    run_job(job)
+    # The earlier partitions lack the new slot, whose transform must be fitted without them.
+    job["data"]["slots"].append({"name": "new", "kind": "dense", "transform": "standardize"})
+    with pytest.raises(InputError, match=r"apart from those that train\.init_from consumed"):
+        go_on()
+
+    def arrive_wider(day):
+        file = arrive(day) / "part-0"
+        file.write_text(file.read_text().replace("\n", f" 1 {day}\n"))
+
+    for day in 0, 4:
+        arrive_wider(day)
+    summary = go_on()
+    assert fates(summary) == [("day=0", "full-000002"), ("day=4", "delta-000003")]
+    assert summary["rows"]["read"] == 2 * ROWS
+    arrive_wider(5)
+    assert fates(go_on())[2:] == [("day=5", "delta-000004")]
+    arrive_wider(6)
+    assert fates(go_on("next", into="third")) == [("day=6", "full-000005")]
+    row = {"x": 1, "site": 1, "day": 1, "new": 1}
+    served = Predictor(tmp_path / "next/published/delta-000004")
+    assert served.predict(row) == Predictor(tmp_path / "next").predict(row)
+
+
+def test_with_nothing_new_it_finishes_and_later_goes_on(job, arrive, go_on):
+    arrive(1)
+    run_job(job)
+    assert go_on()["rows"]["read"] == 0
+    arrive(2)
+    assert fates(go_on("next", into="third")) == fates(go_on()) == [("day=2", "full-000001")]
+
+
+def test_each_model_of_a_job_brings_the_partitions_that_came_before_it(
+    job, arrive, go_on, tmp_path
+):
+    arrive(1)
+    run_job(job)
+    arrive(2)
+    arrive(3)
+
+    def crash_amid_the_third(status):
+        if status["checkpoint_step"] == 49:
+            raise CrashError
+
+    with pytest.raises(CrashError):
+        run(load_job(job), False, crash_amid_the_third)
+    for number, (origin, first) in enumerate(
+        {
+            "run": ("day=3", "full-000002"),
+            "run/checkpoints/step-0000000040": ("day=3", "full-000002"),
+            "run/published/full-000000": ("day=2", "full-000001"),
+            "run/model/tables": ("day=1", "full-000000"),
+        }.items()
+    ):
+        assert fates(go_on(origin, into=f"next-{number}"))[0] == first
+    assert SavedModel(tmp_path / "next-0").steps == 60
+    with pytest.raises(InputError, match="has gone on since it wrote"):
+        go_on("run/model")
+
+
+def test_partitions_of_the_same_name_in_another_folder_are_new(
+    job, arrive, go_on, tmp_path, caplog
+):
+    arrive(1)
+    run_job(job)
+    (tmp_path / "link").symlink_to(tmp_path / "days")
+    assert not fates(go_on("run", f"data.train={tmp_path / 'link'}", into="linked"))
+    shutil.copytree(tmp_path / "days", tmp_path / "others")
+    assert fates(go_on("run", f"data.train={tmp_path / 'others'}")) == [("day=1", "full-000001")]
+    assert "so every partition here counts as new" in caplog.text
+
+
+def test_the_gate_goes_on_only_as_far_as_the_scores_do(job, arrive, go_on):
+    arrive(1)
+    arrive(2)
+    run_job(job)
+    # A fifth of the labels turn, so the AUC falls from 1, but stays over `min_auc`.
+    file = arrive(3) / "part-0"
+    lines = file.read_text().splitlines(keepends=True)
+    file.write_text(
+        "".join([f"1 {1 - int(line[2])}{line[3:]}" for line in lines[:200]] + lines[200:])
+    )
+    (same,) = go_on()["partitions"]
+    assert "fell from 1.0000" in same["held_back"][0]
+    (changed,) = go_on("run", "data.slots.x.kind=skip", into="changed")["partitions"]
+    assert changed["before"]["auc"] < 0.9 and changed["published"] == "full-000002"
+    # An untrained network would fail this bound, be rewound, and so fail it for ever.
+    fresh = "train.init_only=tables", "model.name=wide_deep", "follow.gate.min_auc=0.99"
+    (untrained,) = go_on("run", *fresh, into="untrained")["partitions"]
+    assert (untrained["before"], untrained["published"]) == (None, "full-000002")

@@ -1,4 +1,5 @@
 import csv
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from slotrain.pserver.table.records import hash_ranges
 from slotrain.trainer.models import NAMES
 from slotrain.trainer.network.saved import SavedModel
 from tests.support.jobs import contents
+from tests.support.vectors import rows_of, tensors_of
 
 SLOTS = {
     "y": {"kind": "label"},
@@ -138,3 +140,54 @@ def test_two_days_of_real_clicks_come_close_to_one_run(real_data, tmp_path):
     print(f"one run: {whole:.4f}; two days: {second:.4f}")
     assert second == pytest.approx(whole, abs=0.003)
     assert keys_of(tmp_path / "first/model") < keys_of(tmp_path / "second/model")
+
+
+def test_with_only_the_tables_the_network_and_the_labels_can_change(day, tmp_path, caplog):
+    day("monday", MONDAY, "model.name=deepfm")
+    monday, tuesday = tmp_path / "monday/model", tmp_path / "tuesday/model"
+    classes = "data.slots.y.kind=skip", "data.slots.rank={name: rank, kind: label, classes: 9}"
+    for number, change in enumerate([["model.hidden=[7, 5]"], classes]):
+        slots, change = [*MONDAY, "rank"], ["model.name=deepfm", *change]
+        with pytest.raises(InputError, match=r"`train\.init_only: tables` takes just the tables"):
+            day("tuesday", slots, *change)
+        day("tuesday", slots, *change, "train.init_only=tables", "train.max_steps=0")
+        assert rows_of(tuesday) == rows_of(monday)
+        assert rows_of(tuesday, "linear/item") == ({} if number else rows_of(monday, "linear/item"))
+        cold = tmp_path / f"cold-{number}"
+        day("tuesday", slots, *change, "train.init_from=", "train.max_steps=0", f"output={cold}")
+        np.testing.assert_equal(SavedModel(tuesday).weights(), SavedModel(cold).weights())
+        shutil.rmtree(tuesday.parent)
+    assert "a number for each output, which start empty: linear/item" in caplog.text
+
+
+def test_a_bare_snapshot_gives_what_the_tables_of_its_model_do(day, tmp_path):
+    """So the schedule starts again in both, and dense transforms are fitted again."""
+    day("monday", MONDAY)
+    shutil.copytree(tmp_path / "monday/model/tables", tmp_path / "snapshot")
+    only = "train.init_only=tables", "train.schedule.warmup_steps=8"
+    day("tuesday", MONDAY, *only)
+    bare = f"train.init_from={tmp_path / 'snapshot'}", f"output={tmp_path / 'bare'}"
+    day("tuesday", MONDAY, *only, *bare)
+    assert tensors_of(tmp_path / "bare/model") == tensors_of(tmp_path / "tuesday/model")
+
+
+def test_tables_alone_keep_their_buckets_and_lose_rows_whose_meaning_changed(day, tmp_path):
+    buckets = "data.slots.price={name: price, kind: dense, transform: bucketize, quantiles: 3}"
+    day("monday", MONDAY, buckets)
+    only = "train.init_only=tables", "train.max_steps=0"
+    summary = day("tuesday", MONDAY, buckets, *only, "data.slots.site.pool=mean")
+    monday, tuesday = (SavedModel(tmp_path / name).description for name in ("monday", "tuesday"))
+    assert tuesday.data.slots[1].bounds == monday.data.slots[1].bounds
+    keys = {name: table["keys"] for name, table in summary["tables"].items()}
+    assert keys == {"embedding/price": 3, "embedding/item": 9, "embedding/site": 0}
+
+
+def test_tables_that_cannot_be_taken_are_refused(day):
+    day("monday", MONDAY)
+    for slots, override, message in [
+        (MONDAY, "model.embedding_dim=3", "has width 8 in .* keep that model's embedding_dim"),
+        (["y", "city"], "seed=0", "no table in .* fits one of this job's"),
+        (MONDAY, "train.init_from=", "init_only needs init_from"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            day("tuesday", slots, "train.init_only=tables", override)
