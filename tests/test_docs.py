@@ -91,6 +91,7 @@ def lay_out_files(page):
         rows = ("\t".join([str(n % 2), *[str(n % 4)] * 39]) for n in range(600))
         write("logs/day=1/part-0", "\n".join(rows))
         write("logs/day=1/_SUCCESS", "")
+        write_log("clicks.csv")
     elif page == "feeding.md":
         write("clicks/part-0", "1 0 2 0.5 1.5 2 11 12\n" * 5)
         write("data_feed.prototxt", FEED_DESC)

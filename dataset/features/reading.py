@@ -24,7 +24,7 @@ def read_chunk(
         return
     plan = Plan(spec)
     reader = kind(plan.file_spec(), chunk, purpose)
-    parts = reader.read()
+    reader.awaited, parts = plan.joined, reader.read()
     # Only reading shows a file's columns. Few files have one of a side table's, and start again.
     try:
         first = list(itertools.islice(parts, 1))
@@ -33,7 +33,7 @@ def read_chunk(
     if own := plan.joined.intersection(reader.columns):
         names, are_all = ", ".join(map(brief, sorted(own))), reader.has_all_columns
         reader = kind(plan.file_spec(own), chunk, purpose)
-        parts, first = reader.read(), []
+        reader.awaited, parts, first = plan.joined, reader.read(), []
         if not are_all:
             reader.notes.append(
                 f"where a file's first rows have their own {names}, its rows without get no value,"
@@ -62,10 +62,16 @@ def _side_advice(plan: Plan, reader: Format) -> str:
 
 
 def _assembled(plan: Plan, reader: Format, parts: Iterable[Parsed]) -> Iterator[Parsed]:
-    purpose, rows_before = reader.purpose, 0
+    purpose, rows_before, told = reader.purpose, 0, set[str]()
     layouts = reader.spec.layout_for(purpose), plan.spec.layout_for(purpose)
     assemble = Assembler(plan, *layouts, fills=purpose != "raw")
     for part in parts:
+        part.notes.extend(
+            f"where a file's first rows lack {brief(name)}, a later row's own is passed over for"
+            " the side table's; give it in all rows, or in none, or give the table a `prefix`"
+            for name in sorted(reader.late - told)
+        )
+        told |= reader.late
         yield from assemble(part, functools.partial(_place, reader.chunk, rows_before, part))
         rows_before += part.batch.rows + len(part.rejected)
 

@@ -5,7 +5,7 @@ import itertools
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -74,18 +74,27 @@ class TableFiles:
     spec: DataSpec
     prefix: str
 
-    def names(self) -> Sequence[str]:
-        """Those of the first file's columns."""
+    def names(self, sought: Collection[str]) -> Sequence[str]:
+        """The first file's columns. Where rows name their own, any row may add a `sought` one."""
+        names: list[str] = []
         for reader in self._readers(self.spec, "raw"):
+            reader.awaited = missing = set(sought).difference(names)
             try:
-                if next(reader.read(), None):
-                    return reader.columns
+                for _ in reader.read():
+                    if reader.has_all_columns:
+                        return reader.columns
+                    found = missing.intersection(reader.columns) if names else reader.columns
+                    names = list(dict.fromkeys([*names, *found, *sorted(reader.late)]))
             except InputError as error:
+                if names:
+                    raise
                 raise InputError(
                     f"{error}\nA side table must name its columns, among them its key. If that is"
                     f" not {self.spec.slots[0].column}, give its name as `column`"
                 ) from None
-        raise InputError(f"{self.files[0].path} has no rows")
+        if not names:
+            raise InputError(f"{self.files[0].path} has no rows")
+        return names
 
     def read(self, slots: Sequence[Slot]) -> Rows:
         own = [*self.spec.slots, *map(self._as_in_the_files, slots)]
@@ -255,7 +264,8 @@ def opened(spec: DataSpec) -> DataSpec:
     for number, join in enumerate(spec.join):
         try:
             origin = _files_of(spec, join)
-            names = origin.names()
+            prefixed = [name for name in named if name.startswith(join.prefix)]
+            names = origin.names([name.removeprefix(join.prefix) for name in prefixed])
         except InputError as error:
             raise InputError(f"data.join.{number}: {error}") from None
         columns = {join.prefix + name for name in names if name != origin.spec.slots[0].column}

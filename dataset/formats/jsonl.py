@@ -16,6 +16,7 @@ import pyarrow.json
 from slotrain._native import I64, U8, address_of, copy_bytes, inline, jit
 from slotrain._native.scanning import borrowed, byte_at, is_blank, trimmed, word_at
 from slotrain.dataset.formats import nested
+from slotrain.dataset.formats.arrays import flattened
 from slotrain.dataset.formats.base import TextFormat, column_name
 from slotrain.dataset.formats.faults import Rejection
 from slotrain.dataset.formats.nested import Route
@@ -205,6 +206,11 @@ def _ways_in(records: Iterable[dict[str, Any]]) -> list[tuple[Way, bool]]:
     return list(dict.fromkeys((way, value is not None) for way, value in values))
 
 
+def _has_value(batch: Any, route: Route) -> bool:
+    values, _ = flattened(nested.select(batch, {route[0]: route}).column(0))
+    return bool(values.null_count < len(values))
+
+
 class Jsonl(BatchFormat, TextFormat):
     @property
     def needs_head(self) -> bool:
@@ -226,12 +232,24 @@ class Jsonl(BatchFormat, TextFormat):
         self._vectors = [v for v in vectors if {v, f"{v}.indices"}.intersection(names)]
         parts = [f"{vector}.{part}" for vector in self._vectors for part in nested.VECTOR_FIELDS]
         names = [name for name in names if name not in self._vectors] + parts
-        self._routes: dict[str, Route] = {}
-        for name in names:
+
+        def route_of(name: str) -> Route:
             if len(routes := seen.get(name, set())) > 1:
                 raise InputError(f"{self.chunk.path}: {name} is nested in two ways; keep to one")
             is_flat = are_flat or seen.get(name.partition(".")[0])
-            self._routes[name] = min(routes, default=(name,) if is_flat else (*name.split("."),))
+            return min(routes, default=(name,) if is_flat else (*name.split("."),))
+
+        self._routes = {name: route_of(name) for name in names}
+        # No schema can have both a value and a field of it.
+        unseen = {name: route_of(name) for name in self.awaited if name not in self.columns}
+        taken = {*self._routes.values(), *(keys for (keys, _), _ in ways)}
+        above = {route[:size] for route in (*taken, *unseen.values()) for size in range(len(route))}
+        self._awaited = {
+            name: route
+            for name, route in unseen.items()
+            if route not in taken | above
+            and not any(route[: len(own)] == own for own in self._routes.values())
+        }
         #: How many lists follow each key, as far as the lines have shown.
         self._lists: dict[Route, int] = {}
         self._learn(ways)
@@ -293,15 +311,8 @@ class Jsonl(BatchFormat, TextFormat):
     def _read_batch(self, lines: Lines, is_bad: U8) -> Any:
         """A row for each line, or else what pyarrow has against them."""
         text = self._as_text(lines, is_bad)
-        schema = pa.schema(self._fields(list(self._routes.values()), ()))
         try:
-            table = pyarrow.json.read_json(
-                text,
-                pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
-                pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore"),
-            )
-            table.validate(full=True)
-            batch = nested.select(table.combine_chunks().to_batches()[0], self._routes)
+            batch = nested.select(self._read_watching(text), self._routes)
             for name in self._vectors:
                 parts = [batch.column(f"{name}.{part}") for part in nested.VECTOR_FIELDS]
                 batch = batch.append_column(name, nested.vectors_of_texts(parts))
@@ -309,6 +320,36 @@ class Jsonl(BatchFormat, TextFormat):
         except pa.ArrowInvalid as error:
             return str(error)
         return batch
+
+    def _read_fields(self, text: Any, routes: Iterable[Route]) -> Any:
+        schema = pa.schema(self._fields(list(routes), ()))
+        table = pyarrow.json.read_json(
+            text,
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
+            pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore"),
+        )
+        table.validate(full=True)
+        return table.combine_chunks().to_batches()[0]
+
+    def _read_watching(self, text: Any) -> Any:
+        """The slots' fields. The awaited ones come in the same pass, but make no line bad."""
+        awaited = {name: route for name, route in self._awaited.items() if name not in self.late}
+        try:
+            batch = self._read_fields(text, [*self._routes.values(), *awaited.values()])
+        except pa.ArrowInvalid:
+            if not awaited:
+                raise
+            batch = self._read_fields(text, self._routes.values())
+            self.late.update(name for name, own in awaited.items() if self._has_field(text, own))
+        else:
+            self.late.update(name for name, own in awaited.items() if _has_value(batch, own))
+        return batch
+
+    def _has_field(self, text: Any, route: Route) -> bool:
+        try:
+            return _has_value(self._read_fields(text, [route]), route)
+        except pa.ArrowInvalid as error:  # It names the field that has another form.
+            return f"/{route[-1]}" in str(error)
 
     def _reject(self, line: str, said: str) -> Rejection:
         try:

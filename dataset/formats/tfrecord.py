@@ -6,7 +6,7 @@ a map from each feature's name to a list of bytes, of floats or of integers.
 
 import contextlib
 import enum
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +37,8 @@ _BYTES, _FLOATS, _INTEGERS = 1, 2, 3
 _KINDS = {_BYTES: "bytes", _FLOATS: "floats", _INTEGERS: "integers"}
 _LOW_HALF = np.uint64(2**32 - 1)
 _HEAD_RECORDS = 64
+#: In place of a kind: the feature's values are only counted, so any will do.
+_ANY_KIND = -1
 
 
 class _Fault(enum.IntEnum):
@@ -228,7 +230,7 @@ def _decode(
                     others[other_count, 0], others[other_count, 1] = name_start, name_end
                     other_count += 1
         for own in range(len(names)):
-            if not fault and own_kinds[own] and kinds[own] and own_kinds[own] != kinds[own]:
+            if not fault and own_kinds[own] and kinds[own] > 0 and own_kinds[own] != kinds[own]:
                 fault, field = _Fault.OTHER_KIND.value, own
         for own in range(len(names)):
             if fault:
@@ -268,12 +270,14 @@ def _hash_of(text: U8, size: int) -> np.uint64:
 class Decoder:
     """Some features of the records of one file."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], awaited: Collection[str] = ()) -> None:
+        """The `awaited` features get no column. Those that have had a value are in `met`."""
+        names, self.met = [*names, *awaited], set[str]()
         spelled = {name: name.encode(errors="surrogateescape") for name in names}
         hashes = {name: int(_hash_of(padded(own), len(own))) for name, own in spelled.items()}
         self._names = sorted(names, key=hashes.__getitem__)
         self._hashes = np.array(sorted(hashes.values()), np.uint64)
-        self._kinds = np.zeros(len(names), np.int32)
+        self._kinds = np.array([_ANY_KIND * (name in awaited) for name in self._names], np.int32)
 
     def _run(self, records: Records, others: I32) -> tuple[U64, I32, I32, int]:
         words = scratch(int((records.ends - records.starts).sum()) + 1, np.uint64)
@@ -290,8 +294,11 @@ class Decoder:
     def batch(self, records: Records) -> tuple[Any, dict[int, tuple[str, str]]]:
         """A column of lists for each name, and for each bad record a name or none, and why."""
         words, ranges, faults, _ = self._run(records, np.empty((0, 2), np.int32))
-        columns = [pa.nulls(len(faults))]
-        for own, kind in zip(ranges, self._kinds.tolist(), strict=True):
+        names, columns = [""], [pa.nulls(len(faults))]
+        for name, own, kind in zip(self._names, ranges, self._kinds.tolist(), strict=True):
+            if kind == _ANY_KIND:
+                self.met.update([name] * bool(np.diff(own).any()))
+                continue
             offsets, found, joined = _gather(records.text, words, own, kind)
             if kind == _BYTES:
                 buffers = [None, pa.py_buffer(found), pa.py_buffer(joined)]
@@ -300,9 +307,10 @@ class Decoder:
                 values = from_numpy(found[:-1].astype(np.uint32).view(np.float32), np.float32)
             else:
                 values = from_numpy(found[:-1].view(np.int64), np.int64)
+            names.append(name)
             columns.append(in_lists(values, offsets))
         bad = {row: self._explain(*faults[row]) for row in np.flatnonzero(faults[:, 0]).tolist()}
-        return pa.RecordBatch.from_arrays(columns, ["", *self._names]), bad
+        return pa.RecordBatch.from_arrays(columns, names), bad
 
     def _explain(self, fault: int, field: int) -> tuple[str, str]:
         if fault != _Fault.OTHER_KIND:
@@ -326,7 +334,9 @@ class Tfrecord(BatchFormat):
             for block in blocks:
                 if not decoder:
                     names = Decoder([]).other_names(block.part(slice(_HEAD_RECORDS)))
-                    decoder = Decoder(self.find_columns(names, are_all=False))
+                    names = self.find_columns(names, are_all=False)
+                    decoder = Decoder(names, set(self.awaited).difference(self.columns, names))
+                    self.late = decoder.met
                 for start in range(0, len(block.starts), self.rows_at_once):
                     yield self._parse(decoder, block.part(slice(start, start + self.rows_at_once)))
 
