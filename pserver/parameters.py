@@ -17,7 +17,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from slotrain._native import F32
+from slotrain._native import F32, U64
 from slotrain._storage import Folder
 from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.snapshots.files import Snapshot
@@ -27,7 +27,8 @@ from slotrain.pserver.snapshots.shares import Servers
 from slotrain.pserver.store import Store, Team
 from slotrain.pserver.table.checks import Shapes
 from slotrain.pserver.table.partition import AnyPartition, ServerPart, StoreStats
-from slotrain.pserver.table.records import TableStats
+from slotrain.pserver.table.records import TableStats, between, new_records
+from slotrain.pserver.table.tables import cell_count
 
 _KNOWN_MAX = 64
 
@@ -138,6 +139,16 @@ class Parameters(abc.ABC):
             saving.cancel()
             self._remember(snapshot.folder, saving.known_as(snapshot.manifest.checksum))
         return loaded
+
+    def insert(self, table: str, keys: U64, weights: F32, expected: int) -> None:
+        """Give distinct keys rows that no step has seen. The table will have `expected` in all."""
+        number = [own.name for own in self.config.tables].index(table)
+        cells = cell_count(self.config.tables[number], waiting=False)
+        records = new_records(keys, weights, cells, self.steps())
+        for server, partition in enumerate(self._partitions):
+            part = ServerPart(server, len(self._partitions))
+            own = records.where(between(records.hashes, part.first, part.last))
+            partition.insert(number, False, own, expected)
 
     def _remember(self, folder: Folder, known: Known) -> None:
         self._known = dict([*self._known.items(), (str(folder), known)][-_KNOWN_MAX:])

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -48,6 +48,9 @@ class Format(ABC):
         self.columns: Sequence[str] = ()
         #: Whether every row has them, and no others.
         self.has_all_columns = True
+        #: If not: the names to look out for in later rows, and those of them that have come.
+        self.awaited: Collection[str] = ()
+        self.late: set[str] = set()
         self.notes: list[str] = []
         widths = sum(slot.width for slot in spec.all_slots)
         self.rows_at_once = min(max(_VALUES_AT_ONCE // widths, 1), _ROWS_AT_ONCE)

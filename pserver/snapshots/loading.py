@@ -68,7 +68,7 @@ def load(
             )
         report.keys[table.name] = saved.keys
         history.append(TableStats(0, saved.admitted, 0, saved.evicted, 0))
-        optimizer = table.settings.optimizer.name, state_floats(table)
+        optimizer = table.settings.optimizer_name, state_floats(table)
         if (saved.optimizer, saved.state_floats) != optimizer:
             report.fresh_optimizer.append(table.name)
     report.dropped.extend(name for name in places if name not in report.keys)

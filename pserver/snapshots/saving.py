@@ -60,7 +60,7 @@ class Saving:
             SavedTable(
                 name=table.name,
                 width=table.width,
-                optimizer=table.settings.optimizer.name,
+                optimizer=table.settings.optimizer_name,
                 state_floats=state_floats(table),
                 **{name: count for name, count in stats._asdict().items() if name != "bytes"},
             )

@@ -18,6 +18,7 @@ from slotrain.errors import InputError, SlotrainError
 from slotrain.trainer.config.spec import Follow
 from slotrain.trainer.job.driver import Driver
 from slotrain.trainer.job.gate import objections
+from slotrain.trainer.job.handover import next_update
 from slotrain.trainer.network.saved import MANIFEST
 from slotrain.trainer.output.identity import file_changes, without_secrets
 from slotrain.trainer.output.run_folder import PUBLISHED
@@ -86,7 +87,7 @@ class Follower:
             return
         if not state.partition:
             before = None
-            if setup.origin or state.position.ledger.trained:
+            if state.position.ledger.trained or setup.taken.is_trained:
                 weight = 1 / (data.sample_negatives * data.negative_rate)
                 measuring = dataclasses.replace(setup.measuring, negative_weight=weight)
                 before = self._model.measure(self._data.train, measuring).report()
@@ -122,11 +123,13 @@ class Follower:
         record = {"name": partition["name"], "rows": rows, "before": partition["before"]}
         record["after"] = state.valid
         published = [earlier for earlier in state.partitions if earlier["published"]]
-        reasons = list(objections(gate, record, published[-1] if published else {})) if gate else []
+        accepted = published[-1] if published else self._setup.taken.accepted
+        reasons = list(objections(gate, record, accepted)) if gate else []
+        updates = [earlier["published"] for earlier in published] or self._setup.earlier_updates
         kind = "delta" if len(published) % self._follow.full_every else "full"
         record["held_back"] = reasons
         record["rewound"] = bool(gate and gate.rewind and reasons)
-        record["published"] = None if reasons else f"{kind}-{len(published):06}"
+        record["published"] = None if reasons else f"{kind}-{next_update(updates):06}"
         if reasons:
             fate = "held back, and unlearnt" if record["rewound"] else "held back"
             log.warning("the partition %s is %s: %s", record["name"], fate, "; ".join(reasons))

@@ -66,6 +66,8 @@ def _settings(identity: Mapping[str, Any]) -> dict[str, Any]:
     content = job.to_json()
     # As other files are, side tables are compared by what their paths lead to.
     content["data"]["join"] = [join | {"path": None} for join in content["data"]["join"]]
+    for own in content["tables"]["by_name"].values():
+        own["init_from"] = bool(own.get("init_from")) or None
     settings = {
         key: value
         for key, value in _flat(content, "")
