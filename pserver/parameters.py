@@ -13,7 +13,7 @@ higher generation.
 import abc
 import os
 from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -26,7 +26,8 @@ from slotrain.pserver.snapshots.saving import Known, Saving
 from slotrain.pserver.snapshots.shares import Servers
 from slotrain.pserver.store import Store, Team
 from slotrain.pserver.table.checks import Shapes
-from slotrain.pserver.table.partition import AnyPartition, ServerPart, StoreStats
+from slotrain.pserver.table.cuts import View
+from slotrain.pserver.table.partition import AnyPartition, Cut, ServerPart, StoreStats
 from slotrain.pserver.table.records import TableStats
 
 _KNOWN_MAX = 64
@@ -39,6 +40,14 @@ class PendingSave(NamedTuple):
 
     finish: Callable[[], None] = lambda: None
     cancel: Callable[[], None] = lambda: None
+
+
+class _Uncut:
+    def __init__(self, partition: AnyPartition) -> None:
+        self.stats, self.export_cut = partition.stats, partition.export_cut
+
+    def cut(self, view: View) -> Cut:
+        return Cut(self.stats())
 
 
 class Parameters(abc.ABC):
@@ -109,6 +118,11 @@ class Parameters(abc.ABC):
         the same on any number of servers, and replace a snapshot in `folder` atomically.
         """
         self.begin_save(Folder(folder), None if parent is None else Folder(parent)).finish()
+
+    def save_while_idle(self, folder: Place) -> None:
+        """As `save`, but with no cut, of which servers hold one. So many clients may at once."""
+        partitions: list[Any] = [_Uncut(partition) for partition in self._partitions]
+        Saving(Servers(partitions), self.config).finish(Folder(folder))
 
     def begin_save(
         self, folder: Folder, parent: Folder | None = None, in_background: bool = False

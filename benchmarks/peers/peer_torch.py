@@ -1,10 +1,13 @@
 """Train the benchmark's model with PyTorch and FBGEMM's fused embedding tables (TorchRec's).
 
-    python peer_torch.py DATA [--hidden 64 32] [--keys 3] [--bf16]
+    python peer_torch.py DATA [--hidden 64 32] [--keys 3] [--bf16] [--tables slotrain]
     (needs torch 2.13.0, fbgemm-gpu-cpu 1.8.0, numpy and pyarrow)
 
 The peer gets every advantage: parsing, hashing keys into fixed tables and batching
 are done before the clock starts. Prints one JSON line.
+
+With `--tables slotrain` the same network sits on slotrain's tables, which take the keys as they
+are and grow on the clock. That needs slotrain in place of FBGEMM.
 """
 
 import argparse
@@ -23,7 +26,7 @@ SLOTS = len(VOCABULARY)
 BUCKETS = np.minimum(np.array(VOCABULARY) * 20, 1_000_003) | 1
 
 
-def read(folder: Path, batch: int, bag: int) -> list[tuple[torch.Tensor, ...]]:
+def read(folder: Path, batch: int, bag: int, hashed: bool) -> list[tuple[torch.Tensor, ...]]:
     names = ["f1"] + [f"f{3 + i}" for i in range(DENSE)]
     names += [f"f{4 + DENSE + (1 + bag) * i + k}" for i in range(SLOTS) for k in range(bag)]
     table = pa.concat_tables(
@@ -39,7 +42,7 @@ def read(folder: Path, batch: int, bag: int) -> list[tuple[torch.Tensor, ...]]:
     label = torch.tensor(columns[0], dtype=torch.float32)
     dense = torch.tensor(np.stack(columns[1 : 1 + DENSE], 1), dtype=torch.float32)
     by_slot = np.stack(columns[1 + DENSE :]).reshape(SLOTS, bag, -1).transpose(0, 2, 1)
-    keys = torch.tensor(by_slot % BUCKETS[:, None, None])
+    keys = torch.tensor(by_slot % BUCKETS[:, None, None] if hashed else by_slot)
     cuts = [slice(i, i + batch) for i in range(0, len(label) - batch + 1, batch)]
     return [(label[cut], dense[cut], keys[:, cut].flatten()) for cut in cuts]
 
@@ -57,6 +60,17 @@ def fused_tables(dim: int) -> torch.nn.Module:
     return tables
 
 
+def slotrain_tables(dim: int) -> torch.nn.Module:
+    from slotrain.torch import EmbeddingBag
+
+    return EmbeddingBag(
+        {f"C{slot}": dim for slot in range(SLOTS)},
+        mode="sum",
+        include_last_offset=True,
+        settings={"optimizer": {"name": "rowwise_adagrad", "lr": 0.05}, "init_range": 0.01},
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
@@ -66,12 +80,14 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=512)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--tables", choices=["fbgemm", "slotrain"], default="fbgemm")
     args = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(args.threads)
     torch.set_flush_denormal(True)
 
-    tables = fused_tables(args.dim)
+    hashed = args.tables == "fbgemm"
+    tables = fused_tables(args.dim) if hashed else slotrain_tables(args.dim)
     widths = [DENSE + SLOTS * args.dim, *args.hidden]
     net = torch.nn.Sequential()
     for a, b in itertools.pairwise(widths):
@@ -85,7 +101,7 @@ def main() -> None:
         with torch.autocast("cpu", torch.bfloat16, enabled=args.bf16):
             return net(features).float().squeeze(1)
 
-    train = read(args.data / "train", args.batch, args.keys)
+    train = read(args.data / "train", args.batch, args.keys, hashed)
     start = time.perf_counter()
     for label, dense, keys in train:
         adam.zero_grad()
@@ -93,7 +109,7 @@ def main() -> None:
         adam.step()
     speed = len(train) * args.batch / (time.perf_counter() - start)
 
-    valid = read(args.data / "valid", args.batch, args.keys)
+    valid = read(args.data / "valid", args.batch, args.keys, hashed)
     with torch.no_grad():
         scored = [(label, logit(*rest)) for label, *rest in valid]
     label, score = (torch.cat(part).numpy() for part in zip(*scored, strict=False))

@@ -29,6 +29,7 @@ _PACKAGES = {
     "dataset": "slotrain.dataset",
     "nn": "slotrain.trainer.nn",
     "pserver": "slotrain.pserver",
+    "torch": "slotrain.torch",
 }
 
 
@@ -44,4 +45,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return list({*__all__, *_PACKAGES, "__version__"})
+    # What walks over these, as `help` does, must not need PyTorch.
+    return list({*__all__, *_PACKAGES, "__version__"} - {"torch"})

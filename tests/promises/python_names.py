@@ -8,7 +8,7 @@ import textwrap
 from pydantic import BaseModel
 
 import slotrain
-from slotrain import dataset, nn, pserver
+from slotrain import dataset, nn, pserver, torch
 from slotrain.dataset import compat
 from slotrain.dataset.api import generator_loader, settings
 from slotrain.pserver import store
@@ -23,6 +23,7 @@ MODULES = {
     "slotrain.dataset": dataset,
     "slotrain.dataset.compat": compat,
     "slotrain.pserver": pserver,
+    "slotrain.torch": torch,
 }
 #: Users get these from public calls. Their members are public, but not their names.
 RETURNED = {
@@ -48,12 +49,14 @@ INTERNAL = {
     "Dataset": "group has_private_order held_out layout of plan reading",
     "DatasetLoader": "end_of_epoch shards steps",
     "DatasetSettings": "spec",
-    "EmbeddedParameters": "begin_save connect_team steps",
+    "EmbeddedParameters": "begin_save connect_team save_while_idle steps",
+    "EmbeddingBag": "extra_repr join_device join_hook join_process_group",
     "FeedQueue": "current",
     "GeneratorLoader": "joined",
     "Loader": "layout",
     "Receipt": "timing",
-    "RemoteParameters": "begin_save connect_records connect_team peers steps use_hosts",
+    "RemoteParameters": "begin_save connect_records connect_team peers save_while_idle steps"
+    " use_hosts",
     "Server": "work",
     "Slot": "as_keys holds_integers makes_key needs_fitting weight_list",
     "Store": "overlaps",
