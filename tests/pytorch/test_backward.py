@@ -194,3 +194,10 @@ def test_a_module_that_is_dropped_frees_its_tables():
     del net
     gc.collect()
     assert tables() is None
+
+
+def test_a_loss_that_is_kept_holds_no_keys(bag):
+    out = bag(column(1))
+    lookup = weakref.ref(out.grad_fn.lookup)
+    out.sum().backward()
+    assert lookup() is None

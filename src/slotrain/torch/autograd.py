@@ -1,9 +1,7 @@
-"""A lookup's two nodes in PyTorch's graph, and the gathering of a backward pass's gradients.
+"""A lookup's node in PyTorch's graph, and the gathering of a backward pass's gradients.
 
-    anchor -> Pulled -> rows -> Pooled -> output
-
-PyTorch reaches the anchor, a leaf, once in a pass and after all lookups, and only in a pass that
-is meant to train it.
+Every lookup that trains depends on its module's anchor, a leaf. PyTorch reaches that once in a
+pass, after all the lookups, and only in a pass that is meant to train it.
 """
 
 import copy
@@ -17,59 +15,45 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from slotrain._native import F32
-from slotrain.torch.bags import Bags
-from slotrain.torch.pooling import Distinct, Gradient, Pooling
+from slotrain.torch.pooling import Gradient, Lookup
 
-
-def _array(tensor: Tensor | None) -> Any:
-    return None if tensor is None else tensor.detach().numpy()
+#: Takes a node of the graph, and the gradient of its rows.
+Receiver = Callable[[object, Gradient], None]
 
 
 class Pooled(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        rows: Tensor,
+        anchor: Tensor | None,
         weights: Tensor | None,
-        pooling: Pooling,
-        bags: Bags,
-        distinct: Distinct,
+        rows: F32,
+        lookup: Lookup,
+        receive: Receiver | None,
     ) -> Tensor:
-        out = rows.new_empty(bags.rows, pooling.width)
-        pooling.pool(bags, distinct, _array(rows), _array(weights), _array(out))
-        ctx.save_for_backward(rows, weights)
-        ctx.lookup = pooling, bags, distinct
-        return out
+        ctx.save_for_backward(torch.from_numpy(rows), weights)
+        ctx.anchor, ctx.lookup, ctx.receive = anchor, lookup, receive
+        return torch.from_numpy(lookup.pool(rows))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, above: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weights), (pooling, *keys) = map(_array, ctx.saved_tensors), ctx.lookup
-        out = _array(above if above.stride(1) == 1 else above.contiguous())
-        of_rows = of_weights = None
+        (rows, _), lookup = ctx.saved_tensors, ctx.lookup
+        out = (above if above.stride(1) == 1 else above.contiguous()).numpy(force=True)
+        of_anchor = of_weights = None
         if ctx.needs_input_grad[0]:
-            of_rows = torch.from_numpy(pooling.row_gradients(*keys, weights, out))
+            ctx.receive(ctx, lookup.row_gradients(out))
+            of_anchor = torch.zeros_like(ctx.anchor)
         if ctx.needs_input_grad[1]:
-            of_weights = torch.from_numpy(pooling.weight_gradients(*keys, rows, out))
-        return of_rows, of_weights, None, None, None
-
-
-class _Pulled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, rows: F32, receive: Callable[[F32], None]) -> Tensor:
-        ctx.anchor, ctx.receive = anchor, receive
-        return torch.from_numpy(rows)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.receive(_array(gradient))
-        return torch.zeros_like(ctx.anchor), None, None
+            of_weights = torch.from_numpy(lookup.weight_gradients(rows.numpy(), out))
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            del ctx.lookup  # as PyTorch frees its own buffers, since a caller may keep the loss
+        return of_anchor, of_weights, None, None, None
 
 
 class _Arrival(NamedTuple):
     backward_pass: int
-    floats: F32
+    gradient: Gradient
     at_end: Callable[[], None]
 
 
@@ -78,37 +62,34 @@ class Gathering:
 
     def __init__(self) -> None:
         self.held: list[Gradient] = []
-        #: Those of a pass that fails, or is only `torch.autograd.grad`, go with their graph.
-        self._arrived = weakref.WeakKeyDictionary[Distinct, _Arrival]()
+        #: By node. Those of a pass that fails, or is only `torch.autograd.grad`, go with it.
+        self._arrived = weakref.WeakKeyDictionary[object, _Arrival]()
         self._hooked: Callable[[], Tensor | None] = lambda: None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Gathering, ()
 
-    def watch(
-        self, anchor: Tensor, distinct: Distinct, rows: F32, at_end: Callable[[], None]
-    ) -> Tensor:
-        """The rows as a tensor. A pass that adds their gradient to `held` ends with `at_end`."""
+    def receiver(self, anchor: Tensor, at_end: Callable[[], None]) -> Receiver:
+        """For a lookup. A pass that adds its gradient to `held` ends with `at_end`."""
 
-        def receive(gradient: F32) -> None:
+        def receive(node: object, gradient: Gradient) -> None:
             if anchor.grad is None:  # zero_grad was called.
                 self.held.clear()
-            self._arrived[distinct] = _Arrival(torch._C._current_graph_task_id(), gradient, at_end)
+            self._arrived[node] = _Arrival(torch._C._current_graph_task_id(), gradient, at_end)
 
         # A copy has no hooks, and load_state_dict may put another tensor in the anchor's place.
         if self._hooked() is not anchor:
             anchor.register_post_accumulate_grad_hook(self._gather)
             self._hooked = weakref.ref(anchor)
-        watched: Tensor = _Pulled.apply(anchor, rows, receive)
-        return watched
+        return receive
 
     def _gather(self, anchor: Tensor) -> None:
         now, at_end = torch._C._current_graph_task_id(), None
-        for distinct, arrival in list(self._arrived.items()):
+        for node, arrival in list(self._arrived.items()):
             if arrival.backward_pass == now:
-                self.held.append(Gradient(copy.copy(distinct), arrival.floats))
+                _, (distinct, floats), at_end = self._arrived.pop(node)
+                self.held.append(Gradient(copy.copy(distinct), floats))
                 distinct.shows = np.zeros_like(distinct.shows)  # A second pass is no new sighting.
-                at_end = self._arrived.pop(distinct).at_end
         if at_end:
             # Not now: a push waits for other ranks, which may be waiting for our dense gradients.
             torch.autograd.Variable._execution_engine.queue_callback(at_end)

@@ -16,6 +16,7 @@ _WHOLE = torch.int64, torch.uint64, torch.int32, torch.uint32, torch.int16, torc
 class Bags(NamedTuple):
     """With i = feature * rows + row, a bag is `keys[offsets[i]:offsets[i + 1]]`."""
 
+    #: They may be the caller's memory, so only the forward pass reads them.
     keys: U64
     offsets: I32
     rows: int
@@ -47,7 +48,7 @@ class BagFormat(NamedTuple):
             weights = None if weights is None else weights.reshape(shape).transpose(0, 1)
         else:
             bounds = self._bounds(input, offsets)
-        keys = input.numpy(force=True).astype(np.uint64, order="C").ravel()
+        keys = _int64s(input).view(np.uint64)
         if weights is not None:
             weights = weights.to("cpu", torch.float32).contiguous().flatten()
         if self.padding_idx is not None:
@@ -75,7 +76,7 @@ class BagFormat(NamedTuple):
             raise InputError(
                 f"input and offsets must be 1-D, not {list(input.shape)} and {list(offsets.shape)}"
             )
-        bounds: I64 = offsets.numpy(force=True).astype(np.int64)
+        bounds = _int64s(offsets)
         if not self.include_last_offset:
             bounds = np.append(bounds, len(input))
         if not len(bounds) or (len(bounds) - 1) % self.features:
@@ -87,6 +88,10 @@ class BagFormat(NamedTuple):
             end = "to" if self.include_last_offset else "to at most"
             raise InputError(f"offsets must rise from 0 {end} the {len(input)} keys of input")
         return bounds
+
+
+def _int64s(given: Tensor) -> I64:
+    return np.ascontiguousarray(given.numpy(force=True), np.int64).ravel()
 
 
 def _check_whole(name: str, given: object) -> None:

@@ -88,13 +88,10 @@ class EmbeddingBag(torch.nn.Module, Joinable):
             self._check_training()
         bags = self._format.read(input, offsets, per_sample_weights)
         with self._lock:
-            distinct = self._pooling.distinct(bags)
-            pulled = self._tables.pull(distinct, trains)
-        if trains:
-            rows = self._gathering.watch(anchor, distinct, pulled, self._end_pass)
-        else:
-            rows = torch.from_numpy(pulled)
-        out: Tensor = Pooled.apply(rows, bags.weights, self._pooling, bags, distinct)
+            lookup = self._pooling.lookup(bags)
+            rows = self._tables.pull(lookup.distinct, trains)
+        receive = self._gathering.receiver(anchor, self._end_pass) if trains else None
+        out: Tensor = Pooled.apply(anchor if trains else None, bags.weights, rows, lookup, receive)
         return out.to(anchor)
 
     @contextlib.contextmanager
@@ -166,8 +163,11 @@ class EmbeddingBag(torch.nn.Module, Joinable):
         with self._lock, np.errstate(all="ignore"):
             keys, floats = self._pooling.total(parts)
             # The ranks' gradients are averaged, as DistributedDataParallel does with the others.
-            floats = floats / np.float32(divisor * loss_scale)
-            is_sound = np.abs(floats).max(initial=0) < _GRADIENT_MAX
+            if divisor * loss_scale != 1:
+                floats /= np.float32(divisor * loss_scale)
+            is_sound = (
+                -_GRADIENT_MAX < floats.min(initial=0) <= floats.max(initial=0) < _GRADIENT_MAX
+            )
             own = Gradient(keys, floats) if is_sound else self._pooling.total([])
             self._tables.push(own, lr_scale)
         if not is_sound and self.loss_scale in (None, 1):  # A GradScaler overflows on purpose.

@@ -2,14 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
 
-from slotrain._native import F32, I32, I64, jit
+from slotrain._native import F32, I32, I64, U64, jit
 from slotrain.dataset.batch import Batch
 from slotrain.dataset.slots import Layout, Slot
 from slotrain.pserver.store import Keys
@@ -29,7 +29,7 @@ def _callable(kernel: Kernel) -> Any:
     return pinned(jit(kernel.function), *(rows_apart.get(t, t) for t in parameter_types(kernel)))
 
 
-@dataclass(eq=False)
+@dataclass
 class Distinct:
     """Some keys, each once."""
 
@@ -49,6 +49,13 @@ class Gradient(NamedTuple):
     floats: F32
 
 
+class _Run(NamedTuple):
+    """Features of one width that lie side by side, and so take one call of a kernel."""
+
+    columns: slice
+    fields: I32
+
+
 class _Deduplicator:
     def __init__(self, widths: Sequence[int], table_of_slot: Sequence[int]) -> None:
         slots = [Slot(str(n), "sparse", table=str(table)) for n, table in enumerate(table_of_slot)]
@@ -56,7 +63,7 @@ class _Deduplicator:
         graph = Graph(tables=[Table("", str(table), width) for table, width in enumerate(widths)])
         self._stage = StagedBatch(graph, self._layout)
 
-    def __call__(self, keys: Any, offsets: I32) -> Distinct:
+    def __call__(self, keys: U64, offsets: I32) -> Distinct:
         stage = self._stage
         nothing = np.empty(((len(offsets) - 1) // len(self._layout.sparse), 0), np.float32)
         stage.load(Batch(self._layout, keys, offsets, nothing, nothing))
@@ -66,55 +73,39 @@ class _Deduplicator:
 
 
 class Pooling:
-    """`distinct` and `total` serve one thread at a time."""
+    """The features of a module. It serves one thread at a time."""
 
-    def __init__(self, widths: Sequence[int], features: Sequence[int], mean: bool) -> None:
-        """`features` has each one's table."""
-        self._widths, self._features, self._mean = widths, features, mean
-        self._of_features = _Deduplicator(widths, features)
+    def __init__(self, widths: Sequence[int], tables: Sequence[int], mean: bool) -> None:
+        """`widths` are by table, and `tables` by feature."""
+        self.widths, self.tables, self.mean = widths, tables, mean
+        self.columns = [0, *itertools.accumulate(widths[table] for table in tables)]
+        self._of_features = _Deduplicator(widths, tables)
         self._of_tables = _Deduplicator(widths, range(len(widths)))
-        self._fields = np.array([(0, table, mean, 0, -1) for table in features], np.int32)
-        self._columns = [0, *itertools.accumulate(widths[table] for table in features)]
-        self.width = self._columns[-1]
-        runs = itertools.groupby(widths[table] for table in features)
-        #: Features of one width that lie side by side take one call.
-        self._runs = [0, *itertools.accumulate(len(list(run)) for _, run in runs)]
-        self._pool, self._unpool = _callable(pool), _callable(unpool)
+        self._planned_rows = -1
+        for kernel in pool, unpool:
+            _callable(kernel)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pooling, (self._widths, self._features, self._mean)
+        return Pooling, (self.widths, self.tables, self.mean)
 
-    def distinct(self, bags: Bags) -> Distinct:
+    def lookup(self, bags: Bags) -> "Lookup":
+        if bags.rows != self._planned_rows:
+            self._plan(bags.rows)
         # A feature's keys lie together, so all of them are one slot of a single row.
-        firsts = np.arange(len(self._features) + 1) * bags.rows
-        return self._of_features(bags.keys, bags.offsets[firsts])
+        distinct = self._of_features(bags.keys, bags.offsets[self._first_bags])
+        return Lookup(self, bags, distinct, self._runs)
 
-    def pool(
-        self, bags: Bags, distinct: Distinct, rows: F32, weights: F32 | None, out: F32
-    ) -> None:
-        kernel = self._pool if weights is None else _callable(pool_weighted)
-        for columns, *rest in self._calls(bags, distinct, weights):
-            kernel(out[:, columns], rows, *rest)
-
-    def row_gradients(self, bags: Bags, distinct: Distinct, weights: F32 | None, out: F32) -> F32:
-        """`out` is the gradient of what `pool` wrote."""
-        kernel = self._unpool if weights is None else _callable(unpool_weighted)
-        gradients = np.zeros(distinct.row_starts[-1], np.float32)
-        for columns, *rest in self._calls(bags, distinct, weights):
-            kernel(gradients, out[:, columns], *rest)
-        return gradients
-
-    def weight_gradients(self, bags: Bags, distinct: Distinct, rows: F32, out: F32) -> F32:
-        gradients = np.empty(len(bags.keys), np.float32)
-        for feature, table in enumerate(self._features):
-            bounds = bags.offsets[feature * bags.rows : (feature + 1) * bags.rows + 1]
-            own, counts = slice(bounds[0], bounds[-1]), np.diff(bounds)
-            vectors = distinct.matrix(rows, table, self._widths[table])[distinct.places[own]]
-            above = out[:, self._columns[feature] : self._columns[feature + 1]].repeat(counts, 0)
-            gradients[own] = np.einsum("kw,kw->k", vectors, above)
-            if self._mean:
-                gradients[own] /= counts.repeat(counts)
-        return gradients
+    def _plan(self, rows: int) -> None:
+        self._first_bags = firsts = np.arange(len(self.tables) + 1) * rows
+        # The kernels find a bag at row * slots + slot. With one slot, a field's is its first bag.
+        fields = [(firsts[n], table, self.mean, 0, -1) for n, table in enumerate(self.tables)]
+        runs = itertools.groupby(self.widths[table] for table in self.tables)
+        ends = itertools.accumulate((len(list(run)) for _, run in runs), initial=0)
+        self._runs = [
+            _Run(slice(self.columns[a], self.columns[b]), np.array(fields[a:b], np.int32).ravel())
+            for a, b in itertools.pairwise(ends)
+        ]
+        self._planned_rows = rows
 
     def total(self, parts: Sequence[Gradient]) -> Gradient:
         """Their sum by key, which may share a lone part's memory."""
@@ -125,7 +116,7 @@ class Pooling:
         merged = self._of_tables(keys, offsets.astype(np.int32))
         floats = np.zeros(merged.row_starts[-1], np.float32)
         merged.shows[:] = 0
-        cells = itertools.product(parts, enumerate(self._widths))
+        cells = itertools.product(parts, enumerate(self.widths))
         for cell, ((own, gradients), (table, width)) in enumerate(cells):
             places = merged.places[offsets[cell] : offsets[cell + 1]]
             merged.matrix(floats, table, width)[places] += own.matrix(gradients, table, width)
@@ -133,16 +124,38 @@ class Pooling:
             merged.shows[merged.keys.starts[table] + places] += shows
         return Gradient(merged, floats)
 
-    def _calls(self, bags: Bags, distinct: Distinct, weights: F32 | None) -> Iterator[Any]:
-        # The kernels find a bag at row * slots + slot. With one slot, a field's is its first bag.
-        fields = self._fields.copy()
-        fields[:, 0] = np.arange(len(fields)) * bags.rows
-        keys = distinct.row_starts, bags.offsets, distinct.places
-        for first, end in itertools.pairwise(self._runs):
-            call = (
-                slice(self._columns[first], self._columns[end]),
-                *keys,
-                fields[first:end].ravel(),
-                1,
-            )
-            yield call if weights is None else (*call, weights)
+
+class Lookup:
+    """One call's keys. Below, `above` is the gradient of what `pool` gave."""
+
+    def __init__(self, pooling: Pooling, bags: Bags, distinct: Distinct, runs: list[_Run]) -> None:
+        self._pooling, self._bags, self.distinct, self._runs = pooling, bags, distinct, runs
+        self._keys = distinct.row_starts, bags.offsets, distinct.places
+        self._weights = [] if bags.weights is None else [bags.weights.numpy(force=True)]
+
+    def pool(self, rows: F32) -> F32:
+        kernel = _callable(pool_weighted if self._weights else pool)
+        out = np.empty((self._bags.rows, self._pooling.columns[-1]), np.float32)
+        for columns, fields in self._runs:
+            kernel(out[:, columns], rows, *self._keys, fields, 1, *self._weights)
+        return out
+
+    def row_gradients(self, above: F32) -> Gradient:
+        kernel = _callable(unpool_weighted if self._weights else unpool)
+        floats = np.zeros(self.distinct.row_starts[-1], np.float32)
+        for columns, fields in self._runs:
+            kernel(floats, above[:, columns], *self._keys, fields, 1, *self._weights)
+        return Gradient(self.distinct, floats)
+
+    def weight_gradients(self, rows: F32, above: F32) -> F32:
+        pooling, bags, distinct = self._pooling, self._bags, self.distinct
+        gradients = np.empty(len(distinct.places), np.float32)
+        for feature, table in enumerate(pooling.tables):
+            bounds = bags.offsets[feature * bags.rows : (feature + 1) * bags.rows + 1]
+            own, counts = slice(bounds[0], bounds[-1]), np.diff(bounds)
+            vectors = distinct.matrix(rows, table, pooling.widths[table])[distinct.places[own]]
+            of_bags = above[:, pooling.columns[feature] : pooling.columns[feature + 1]]
+            gradients[own] = np.einsum("kw,kw->k", vectors, of_bags.repeat(counts, 0))
+            if pooling.mean:
+                gradients[own] /= counts.repeat(counts)
+        return gradients
