@@ -78,6 +78,8 @@ def test_zero_grad_drops_what_was_held(bag):
 def test_backward_twice_needs_the_graph_and_sees_the_keys_once():
     bag = EmbeddingBag(3, settings=SGD | {"admit_after": 2})
     total = bag(column(1, 1, 2)).sum()
+    with bag.no_sync():
+        total.backward(retain_graph=True)
     total.backward(retain_graph=True)
     once = rows_of(bag, 1)
     total.backward()
@@ -194,6 +196,14 @@ def test_a_module_that_is_dropped_frees_its_tables():
     del net
     gc.collect()
     assert tables() is None
+
+
+def test_lone_passes_over_one_graph_see_the_keys_once():
+    bag = EmbeddingBag(3, settings={"admit_after": 2})
+    total = bag(column(1)).sum()
+    for _ in range(2):
+        total.backward(retain_graph=True)
+    assert bag.stats()["embedding"][:3] == (0, 0, 1)
 
 
 def test_a_loss_that_is_kept_holds_no_keys(bag):

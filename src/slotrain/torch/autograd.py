@@ -4,12 +4,10 @@ Every lookup that trains depends on its module's anchor, a leaf. PyTorch reaches
 pass, after all the lookups, and only in a pass that is meant to train it.
 """
 
-import copy
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -87,9 +85,8 @@ class Gathering:
         now, at_end = torch._C._current_graph_task_id(), None
         for node, arrival in list(self._arrived.items()):
             if arrival.backward_pass == now:
-                _, (distinct, floats), at_end = self._arrived.pop(node)
-                self.held.append(Gradient(copy.copy(distinct), floats))
-                distinct.shows = np.zeros_like(distinct.shows)  # A second pass is no new sighting.
+                _, gradient, at_end = self._arrived.pop(node)
+                self.held.append(gradient)
         if at_end:
             # Not now: a push waits for other ranks, which may be waiting for our dense gradients.
             torch.autograd.Variable._execution_engine.queue_callback(at_end)

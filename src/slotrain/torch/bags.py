@@ -9,6 +9,7 @@ from torch import Tensor
 from slotrain._native import I32, I64, U64
 from slotrain.dataset.batch import VALUES_MAX
 from slotrain.errors import InputError
+from slotrain.torch.checks import narrow_offsets
 
 _WHOLE = torch.int64, torch.uint64, torch.int32, torch.uint32, torch.int16, torch.int8, torch.uint8
 
@@ -43,7 +44,7 @@ class BagFormat(NamedTuple):
                 )
         if offsets is None:
             shape = self._block_shape(input)
-            bounds = np.arange(shape[0] * shape[1] + 1) * shape[2]
+            bounds = np.arange(shape[0] * shape[1] + 1, dtype=np.int32) * shape[2]
             input = input.reshape(shape).transpose(0, 1)
             weights = None if weights is None else weights.reshape(shape).transpose(0, 1)
         else:
@@ -53,9 +54,9 @@ class BagFormat(NamedTuple):
             weights = weights.to("cpu", torch.float32).contiguous().flatten()
         if self.padding_idx is not None:
             kept = keys != np.uint64(self.padding_idx % 2**64)
-            keys, bounds = keys[kept], np.append(0, kept.cumsum())[bounds]
+            keys, bounds = keys[kept], np.append(0, kept.cumsum())[bounds].astype(np.int32)
             weights = None if weights is None else weights[torch.from_numpy(kept)]
-        return Bags(keys, bounds.astype(np.int32), (len(bounds) - 1) // self.features, weights)
+        return Bags(keys, bounds, (len(bounds) - 1) // self.features, weights)
 
     def _block_shape(self, input: Tensor) -> tuple[int, int, int]:
         """Rows, features, and the keys in a bag."""
@@ -70,7 +71,7 @@ class BagFormat(NamedTuple):
         wanted = "[rows, keys]" if count == 1 else f"[rows, {count}] or [rows, {count}, keys]"
         raise InputError(f"without offsets, input must be {wanted}, not {list(input.shape)}")
 
-    def _bounds(self, input: Tensor, offsets: Tensor) -> I64:
+    def _bounds(self, input: Tensor, offsets: Tensor) -> I32:
         _check_whole("offsets", offsets)
         if input.ndim != 1 or offsets.ndim != 1:
             raise InputError(
@@ -84,10 +85,11 @@ class BagFormat(NamedTuple):
                 f"with include_last_offset={self.include_last_offset} there must be rows *"
                 f" {self.features}{' + 1' * self.include_last_offset} offsets, not {len(offsets)}"
             )
-        if bounds[0] or bounds[-1] != len(input) or (bounds[1:] < bounds[:-1]).any():
+        narrow = np.empty(len(bounds), np.int32)
+        if not narrow_offsets(bounds, input.numel(), narrow):
             end = "to" if self.include_last_offset else "to at most"
             raise InputError(f"offsets must rise from 0 {end} the {len(input)} keys of input")
-        return bounds
+        return narrow
 
 
 def _int64s(given: Tensor) -> I64:

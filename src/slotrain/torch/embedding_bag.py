@@ -21,11 +21,9 @@ from slotrain.pserver.snapshots.loading import Loaded
 from slotrain.pserver.table.records import TableStats
 from slotrain.torch.autograd import Gathering, Pooled
 from slotrain.torch.bags import BagFormat
+from slotrain.torch.checks import GRADIENT_MAX, load_checks, scale_gradients
 from slotrain.torch.pooling import Gradient, Pooling
 from slotrain.torch.tables import Tables
-
-#: Optimizers add up squares in float32, which a greater gradient could make infinite.
-_GRADIENT_MAX = 1e15
 
 
 class EmbeddingBag(torch.nn.Module, Joinable):
@@ -75,6 +73,7 @@ class EmbeddingBag(torch.nn.Module, Joinable):
         self._gathering, self._lock = Gathering(), threading.Lock()
         self._mode, self._persistent, self._syncs = mode, persistent, True
         self._divides_by_all = True
+        load_checks()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
@@ -160,18 +159,14 @@ class EmbeddingBag(torch.nn.Module, Joinable):
         loss_scale = 1.0 if self.loss_scale is None else float(self.loss_scale)
         if not 0 < loss_scale < math.inf:
             raise InputError(f"loss_scale is {loss_scale}, not a finite number above 0")
-        with self._lock, np.errstate(all="ignore"):
-            keys, floats = self._pooling.total(parts)
+        with self._lock:
+            total = self._pooling.total(parts)
             # The ranks' gradients are averaged, as DistributedDataParallel does with the others.
-            if divisor * loss_scale != 1:
-                floats /= np.float32(divisor * loss_scale)
-            is_sound = (
-                -_GRADIENT_MAX < floats.min(initial=0) <= floats.max(initial=0) < _GRADIENT_MAX
-            )
-            own = Gradient(keys, floats) if is_sound else self._pooling.total([])
-            self._tables.push(own, lr_scale)
+            is_sound = scale_gradients(total.floats, np.float32(1 / (divisor * loss_scale)))
+            self._tables.push(total if is_sound else self._pooling.total([]), lr_scale)
+            total.of.shows.fill(0)  # A second pass over the same graph is no new sighting.
         if not is_sound and self.loss_scale in (None, 1):  # A GradScaler overflows on purpose.
-            cause = f"a gradient of the rows is not finite, or is above {_GRADIENT_MAX:g}"
+            cause = f"a gradient of the rows is not finite, or is above {GRADIENT_MAX:g}"
             warnings.warn(f"{cause}, so all of this step's were dropped", RuntimeWarning, 1)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
@@ -221,6 +216,7 @@ class EmbeddingBag(torch.nn.Module, Joinable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_lock": threading.Lock()})
+        load_checks()
 
 
 class _Shadow(JoinHook):

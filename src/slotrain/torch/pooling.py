@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,8 +28,7 @@ def _callable(kernel: Kernel) -> Any:
     return pinned(jit(kernel.function), *(rows_apart.get(t, t) for t in parameter_types(kernel)))
 
 
-@dataclass
-class Distinct:
+class Distinct(NamedTuple):
     """Some keys, each once."""
 
     keys: Keys
@@ -108,7 +106,7 @@ class Pooling:
         self._planned_rows = rows
 
     def total(self, parts: Sequence[Gradient]) -> Gradient:
-        """Their sum by key, which may share a lone part's memory."""
+        """Their sum by key, which takes over their shows. A lone part is its own sum."""
         if len(parts) == 1:
             return parts[0]
         keys = np.concatenate([np.empty(0, np.uint64), *(part.of.keys.values for part in parts)])
@@ -122,6 +120,7 @@ class Pooling:
             merged.matrix(floats, table, width)[places] += own.matrix(gradients, table, width)
             shows = own.shows[own.keys.starts[table] : own.keys.starts[table + 1]]
             merged.shows[merged.keys.starts[table] + places] += shows
+            shows[:] = 0
         return Gradient(merged, floats)
 
 

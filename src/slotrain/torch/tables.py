@@ -85,7 +85,8 @@ class Tables:
         if self._next is None:
             self._next = PushId(self.ranks.once("train", self._take_over), 0, self.ranks.number)
         keys, shows = gradient.of.keys, gradient.of.shows
-        push = Push(self._next, keys, gradient.floats, shows, np.zeros_like(shows), lr_scale)
+        clicks = np.zeros(len(shows), np.float32)
+        push = Push(self._next, keys, gradient.floats, shows, clicks, lr_scale)
         try:
             self._exchange(push, None)
         except OutOfTurnError as error:
