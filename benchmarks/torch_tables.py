@@ -28,6 +28,7 @@ def main() -> None:
     parser.add_argument("--torch", required=True, help="the Python that has peers/torch.txt")
     parser.add_argument("--only", nargs="+", choices=NETS, default=list(NETS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=2, help="PyTorch's, for both")
     arguments = parser.parse_args()
     pin_to_cores()
     pythons = {"slotrain": sys.executable, "fbgemm": arguments.torch}
@@ -38,7 +39,7 @@ def main() -> None:
     for _ in range(arguments.repeats):
         for net in arguments.only:
             for tables, python in pythons.items():
-                options = "--tables", tables, "--hidden", *NETS[net]
+                options = "--tables", tables, "--threads", arguments.threads, "--hidden", *NETS[net]
                 run = peer(
                     arguments.data, python, HERE / "peers/peer_torch.py", arguments.data, *options
                 )

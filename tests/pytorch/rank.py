@@ -16,6 +16,7 @@ from slotrain import SlotrainError
 from slotrain.torch import EmbeddingBag
 from slotrain.torch.ranks import Ranks
 from tests.support.bags import SGD, Net, batch, column, loss, rows_of, train
+from tests.support.manual import blocks
 
 STEPS = [batch(number) for number in range(6)]
 
@@ -41,11 +42,11 @@ def resumed(rank, servers, folder):
     train(ddp, halves(rank, STEPS[:1]))
     net.load_state_dict(state)
     train(ddp, halves(rank, STEPS[2:3]))
-    refusal = fault_of(lambda: net.bag.save(folder / "tables"))
+    refusal = fault_of(lambda: net.bag.save(folder / "saved"))
     state = {name: value.clone() for name, value in net.top.state_dict().items()}
     train(ddp, halves(rank, STEPS[:1]))
     missing = fault_of(lambda: net.bag.load(folder / "nothing"))
-    net.bag.load(folder / "tables")
+    net.bag.load(folder / "saved")
     net.top.load_state_dict(state)
     return train(ddp, halves(rank, STEPS[3:])).module.scores(), refusal, missing
 
@@ -106,7 +107,16 @@ def embedded(rank, servers, folder):
     return net.scores(), fault_of(lambda: train(net, STEPS))
 
 
-CASES = even, resumed, empty_batch, joined, joined_undivided, not_finite, left_out, embedded
+def manual(rank, servers, folder):
+    names = {"torch": torch, "EmbeddingBag": EmbeddingBag}
+    exec(blocks("pytorch.md")[-1].text, names)
+    with contextlib.chdir(folder):
+        names["train_rank"]([(torch.tensor([[rank, 5]]), torch.ones(1, 1))] * (1 + rank), servers)
+    return EmbeddingBag({"user": 16, "item": 8}).load(folder / "tables/shared").keys
+
+
+CASES = [even, resumed, empty_batch, joined, joined_undivided]
+CASES += not_finite, left_out, embedded, manual
 
 
 def main(rank, folder):

@@ -171,6 +171,8 @@ def test_wrapped_networks_train_alike(way):
 def test_tracing_is_refused(bag):
     with pytest.raises(InputError, match="cannot be traced"):
         torch.jit.trace(bag.eval(), column(1))
+    with pytest.raises(InputError, match="or exported"):
+        torch.export.export(bag, (column(1),), strict=False)
 
 
 def test_threads_may_read_at_once():

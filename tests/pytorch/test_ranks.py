@@ -86,3 +86,7 @@ def test_tables_that_the_ranks_do_not_share_are_refused_in_training(ranks):
         assert_close(scores, alone([1] * 6))
         assert "each of the 2 ranks would train embedded tables of its own" in refusal
         assert "make it after init_process_group" in results["early"]
+
+
+def test_the_manuals_example_trains_on_both_ranks(ranks):
+    assert ranks[0]["manual"] == {"user": 2, "item": 1}

@@ -80,8 +80,11 @@ class EmbeddingBag(torch.nn.Module, Joinable):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """[rows, the features' widths together]"""
-        if torch.jit.is_tracing():
-            raise InputError("an EmbeddingBag cannot be traced; trace the network above it")
+        # Only torch.export comes here while compiling.
+        if torch.jit.is_tracing() or torch.compiler.is_compiling():  # type: ignore[attr-defined]
+            raise InputError(
+                "an EmbeddingBag cannot be traced or exported, only a network above it"
+            )
         anchor = self._anchor
         if trains := self.training and torch.is_grad_enabled() and anchor.requires_grad:
             self._check_training()
@@ -212,7 +215,7 @@ class EmbeddingBag(torch.nn.Module, Joinable):
             missing_keys.append(key)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_lock": None}
+        return {**super().__getstate__(), "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_lock": threading.Lock()})
