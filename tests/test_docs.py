@@ -27,7 +27,7 @@ NOT_RUN = {
     ("gpu.md", "make test-gpu"): "it needs a GPU",
 }
 #: They install the package, start Ray or run many commands.
-LONG = ("README.md", "clusters.md", "daily.md", "pserver.md", "serving.md")
+LONG = ("README.md", "clusters.md", "comparing.md", "daily.md", "pserver.md", "serving.md")
 
 JOB = """
 output: run
@@ -138,6 +138,11 @@ def test_a_page_works_from_top_to_bottom(page, tmp_path, tmp_path_factory, monke
         assert names["summary"]["valid"]["auc"] > 0.65
         assert names["trainer"].infer_from_dataset(names["valid"])["auc"] > 0.62
         assert contents("runs/third") == contents("runs/second")
+    elif page == "comparing.md":
+        results = reader.names["results"]
+        assert len({result.metrics["auc"] for result in results}) == 4 and not results.errors
+        best = read_json(f"{reader.names['best'].metrics['output']}/summary.json")
+        assert best["valid"]["auc"] == max(result.metrics["auc"] for result in results)
     elif page == "models.md":
         rows = QueueDataset()
         rows.init(batch_size=100, use_var=load_job("job.yaml").data.slots, format="csv")

@@ -11,7 +11,13 @@ from pydantic import BaseModel, ValidationError
 from slotrain._settings import Checked
 from slotrain.errors import UNKNOWN_KEY, InputError, cause_of, suggest
 from slotrain.trainer.config.document import Document, Key
-from slotrain.trainer.config.model_function import arguments_schema, find_model
+from slotrain.trainer.config.model_function import (
+    GivenModel,
+    arguments_schema,
+    as_section,
+    find_model,
+    take_function,
+)
 from slotrain.trainer.config.spec import Job, Model
 
 _FAULTS_SHOWN = 10
@@ -22,12 +28,27 @@ def load_job(
     source: str | os.PathLike[str] | Mapping[str, Any], overrides: Iterable[str] = ()
 ) -> Job:
     """The job of a file or a dict, with every default filled in, its model's included."""
+    return job_of(overridden(source, overrides))
+
+
+def overridden(
+    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Iterable[str] | Mapping[str, Any]
+) -> Document:
     document = Document(source)
-    for assignment in overrides:
-        document.override(assignment)
+    for given in overrides:
+        as_section(document.content)
+        if isinstance(overrides, Mapping):
+            document.assign(str(given), overrides[given])
+        else:
+            document.override(given)
+    return document
+
+
+def job_of(document: Document) -> Job:
+    function = take_function(document.content)
     job = _checked(Job, document.content, (), document)
     try:
-        schema = arguments_schema(find_model(job.model.name))
+        schema = arguments_schema(function or find_model(job.model.name))
     except InputError as error:
         raise InputError(f"{document.place(('model', 'name'))}: model.name: {error}") from None
     given = job.model.arguments
@@ -38,7 +59,8 @@ def load_job(
         for name, value in arguments.model_dump(by_alias=True).items()
         if name in given or _is_plain(value)
     }
-    return job.model_copy(update={"model": Model(name=job.model.name, **filled)})
+    model = Model(name=job.model.name, **filled)
+    return job.model_copy(update={"model": GivenModel.of(model, function) if function else model})
 
 
 def _is_plain(value: Any) -> bool:

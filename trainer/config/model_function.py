@@ -5,16 +5,55 @@ import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from slotrain.errors import InputError, suggest
+from slotrain.trainer.config.spec import Model
 from slotrain.trainer.models import built_in
 from slotrain.trainer.nn.trace import explain
 
+#: What `model.name` starts with in the record of a job that was given its function.
+_GIVEN = "<function "
+
+
+class GivenModel(Model):
+    """One whose function a program gave. That is traced here, and is never sent or saved."""
+
+    _function: Callable[..., Any]
+
+    @classmethod
+    def of(cls, model: Model, function: Callable[..., Any]) -> Self:
+        given = cls(**dict(model))
+        given._function = function
+        return given
+
+
+def as_section(job: dict[str, Any]) -> None:
+    """A function as `model` is short for one as `model.name`."""
+    if callable(job.get("model")):
+        job["model"] = {"name": job["model"]}
+
+
+def take_function(job: dict[str, Any]) -> Callable[..., Any] | None:
+    """That of `model` or `model.name`, if either is one. Its name takes its place."""
+    as_section(job)
+    section = job.get("model")
+    if not isinstance(section, dict) or not callable(function := section.get("name")):
+        return None
+    name = getattr(function, "__name__", type(function).__name__)
+    job["model"] = section | {"name": f"{_GIVEN}{name}>"}
+    return cast(Callable[..., Any], function)
+
+
+def function_of(model: Model) -> Callable[..., Any]:
+    return model._function if isinstance(model, GivenModel) else find_model(model.name)
+
 
 def find_model(name: str) -> Callable[..., Any]:
+    if name.startswith(_GIVEN):
+        raise InputError(f"{name} was given by a program; give it to run_job again")
     path, colon, function = name.rpartition(":")
     if colon:
         return _from_file(Path(path).expanduser(), function)

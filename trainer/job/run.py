@@ -5,9 +5,8 @@ import dataclasses
 import functools
 import io
 import logging
-import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -19,12 +18,12 @@ from slotrain.dataset.features.side_tables import side_files
 from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError, SlotrainError
 from slotrain.pserver.table.records import TableStats
-from slotrain.trainer.config.loading import load_job
 from slotrain.trainer.config.spec import Job
 from slotrain.trainer.job.bottleneck import Circumstances, bottleneck
 from slotrain.trainer.job.data import JobData
 from slotrain.trainer.job.driver import Driver
 from slotrain.trainer.job.follow import Follower
+from slotrain.trainer.job.frame_files import Frames, frame_files
 from slotrain.trainer.job.interrupts import Interrupts, warn_of_hasty_stop
 from slotrain.trainer.job.memory import Footprint, memory_remedy
 from slotrain.trainer.job.monitor import Monitor
@@ -46,30 +45,27 @@ log = logging.getLogger(__name__)
 Summary = dict[str, Any]
 
 
-@explaining_memory()
-def run_job(
-    job: str | os.PathLike[str] | Mapping[str, Any],
-    overrides: Iterable[str] = (),
-    *,
-    fresh: bool = False,
+def run(
+    job: Job,
+    fresh: bool,
+    watch: Callable[[dict[str, Any]], None] = lambda _: None,
+    frames: Frames | None = None,
 ) -> Summary:
-    """Do what `slotrain train` does for a job file or a dict, and return the run's summary.
-
-    A fault in the job or the data is an `InputError`, and any other a `SlotrainError`.
-    """
-    return run(load_job(job, [overrides] if isinstance(overrides, str) else overrides), fresh)
-
-
-def run(job: Job, fresh: bool, watch: Callable[[dict[str, Any]], None] = lambda _: None) -> Summary:
-    """`watch` sees the status whenever it changes."""
+    """`watch` sees the status whenever it changes. `frames` take the place of the job's paths."""
     interrupts = Interrupts()
     with interrupts.handled(), contextlib.ExitStack() as stack:
         check_tensorboard(job)
         output = RunFolder(job.output)
+        frame_versions: dict[str, Any] = {}
+        if frames:
+            stack.enter_context(output.locked())
+            job, frame_versions = stack.enter_context(frame_files(job, frames, output.folder))
         with compiling_ahead(functools.partial(warming.for_data, job.data.spec)):
             setup = Setup(job, None if fresh else _resumed_data(output))
         identity = setup.identity()
-        stack.enter_context(output.locked())
+        identity["files"] |= frame_versions
+        if not frames:
+            stack.enter_context(output.locked())
         if fresh or not output.holds_work():
             costs = RunCosts()
             stack.enter_context(output.starting_over(identity))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from slotrain.dataset.features.plan import Plan
 from slotrain.dataset.slots import Slot
-from slotrain.dataset.spec import DataSpec
+from slotrain.dataset.spec import DataSpec, Purpose
 from slotrain.errors import InputError, suggest
 
 
@@ -14,9 +14,10 @@ def input_name(plan: Plan, slot: Slot) -> str:
     return slot.column if isinstance(slot.column, str) else slot.name
 
 
-def reading_spec(plan: Plan, own: Collection[str]) -> DataSpec:
-    """The sparse and dense slots to read from rows that have these of the side tables' columns."""
-    slots = tuple(slot for slot in plan.own_slots(own) if slot.kind in ("sparse", "dense"))
+def reading_spec(plan: Plan, own: Collection[str], purpose: Purpose = "predict") -> DataSpec:
+    """The slots to read from rows that have these of the side tables' columns."""
+    kinds = ("sparse", "dense", "label", "weight") if purpose == "train" else ("sparse", "dense")
+    slots = tuple(slot for slot in plan.own_slots(own) if slot.kind in kinds)
     no_ids = dict.fromkeys(("parse_ins_id", "parse_content", "parse_logkey"), False)
     return plan.spec.model_copy(update={"slots": slots, **no_ids})
 
@@ -24,11 +25,11 @@ def reading_spec(plan: Plan, own: Collection[str]) -> DataSpec:
 class RequestNames:
     """A value goes by its column, or else by a slot that reads the column untransformed."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, purpose: Purpose = "predict") -> None:
+        self._plan, self._purpose = plan, purpose
         #: For each column that may be given, the slots that read it.
         self.slots: dict[str, list[Slot]] = {}
-        for slot in reading_spec(plan, plan.joined).wanted_for("predict"):
+        for slot in reading_spec(plan, plan.joined, purpose).wanted_for(purpose):
             self.slots.setdefault(input_name(plan, slot), []).append(slot)
         self.required = self._needed(())
         renamed = [
@@ -48,7 +49,7 @@ class RequestNames:
         self.optional = {*self.slots, *self._aliases, *self._unclear}.difference(self.required)
 
     def _needed(self, own: Collection[str]) -> list[str]:
-        slots = reading_spec(self._plan, own).wanted_for("predict")
+        slots = reading_spec(self._plan, own, self._purpose).wanted_for(self._purpose)
         return list(dict.fromkeys(input_name(self._plan, slot) for slot in slots))
 
     def match(self, given: Sequence[str], place: str, remedy: str = "") -> dict[str, str]:

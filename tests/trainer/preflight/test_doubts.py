@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from slotrain import run_job
 from slotrain.trainer.config.loading import load_job
-from slotrain.trainer.job.run import run_job
 from slotrain.trainer.preflight import hold_out, sampling
 from slotrain.trainer.preflight.report import check_job
 from slotrain.trainer.preflight.starter import starter_job

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from slotrain import run_job
 from slotrain.dataset.survey import binaries
 from slotrain.errors import InputError
 from slotrain.trainer.config.loading import load_job
-from slotrain.trainer.job.run import run_job
 from slotrain.trainer.preflight.starter import starter_job
 from tests.support.jobs import slotrain
 from tests.support.parsing import read

@@ -26,19 +26,39 @@ def run(shop, tmp_path_factory):
     return shop.train(folder / "run", *settings, "eval.every_steps=8", slots=slots)
 
 
+@pytest.fixture(scope="module")
+def stopped(shop, tmp_path_factory):
+    settings = ["eval.every_steps=8", "train.epochs=9", "train.early_stopping.patience=3"]
+    return shop.train(tmp_path_factory.mktemp("stopped"), *settings, "eval.group_by=item")
+
+
+def charts_of(run):
+    found = re.search(r"(?m)^  (\[\[.*)\.forEach", (run / "report.html").read_text())[1]
+    return {title: (traces, layout) for title, traces, layout in json.loads(found)}
+
+
 def test_the_page_holds_the_runs_figures_and_no_markup_of_the_users(run, shop):
     page = (run / "report.html").read_text()
     assert f"{read_json(run / 'summary.json')['valid']['auc']:.4f}" in page
     assert "<img src=x" not in page and LINE not in page
     assert "&lt;script&gt;window.ran=1" in page
 
-    charts = json.loads(re.search(r"(?m)^  (\[\[.*)\.forEach", page)[1])
-    curve = {title: traces[0] for title, traces, _ in charts}["Calibration on the validation data"]
+    (curve, _), _ = charts_of(run)["Calibration on the validation data"]
     scores = shop.scores(run)[:, 0]
     labels = np.array([int(row["click"]) for row in shop.rows])
     tenths = np.argsort(scores).reshape(10, -1)
     np.testing.assert_allclose(curve["x"], scores[tenths].mean(axis=1), atol=0.01)
     np.testing.assert_allclose(curve["y"], labels[tenths].mean(axis=1), atol=0.05)
+
+
+def test_the_curves_include_gauc_and_mark_the_step_that_was_kept(stopped, run):
+    summary, charts = read_json(stopped / "summary.json"), charts_of(stopped)
+    (gauc,), kept = charts["GAUC"][0], summary["best_step"]
+    assert gauc["y"][gauc["x"].index(kept)] == summary["valid"]["gauc"]
+    assert kept < gauc["x"][-1] == summary["steps"]
+    for title in "AUC", "GAUC", "Log loss":
+        assert [(line["x0"], line["x1"]) for line in charts[title][1]["shapes"]] == [(kept, kept)]
+    assert "GAUC" not in charts_of(run) and "shapes" not in charts_of(run)["AUC"][1]
 
 
 def test_a_followed_run_lists_its_partitions(published):
@@ -47,7 +67,7 @@ def test_a_followed_run_lists_its_partitions(published):
 
 
 @pytest.mark.long
-def test_a_browser_draws_it_offline_and_keeps_text_as_text(run):
+def test_a_browser_draws_it_offline_and_keeps_text_as_text(run, stopped):
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or shutil.which("google-chrome")
@@ -74,4 +94,8 @@ def test_a_browser_draws_it_offline_and_keeps_text_as_text(run):
         assert page.locator("a, img").count() == 0 and page.evaluate("window.ran") is None
         page.set_viewport_size({"width": 380, "height": 800})
         page.wait_for_function("() => document.documentElement.scrollWidth <= 380")
-    assert events == [(run / "report.html").as_uri()]
+        page.goto((stopped / "report.html").as_uri())
+        chart("GAUC").locator(".shapelayer path").first.wait_for(state="attached")
+        kept = read_json(stopped / "summary.json")["best_step"]
+        assert chart("GAUC").locator(".legendtext").last.text_content() == f"kept: step {kept}"
+    assert events == [(folder / "report.html").as_uri() for folder in (run, stopped)]

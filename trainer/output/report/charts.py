@@ -8,6 +8,7 @@ Record = Mapping[str, Any]
 
 _MEASURES = {
     "auc": "AUC",
+    "gauc": "GAUC",
     "accuracy": "Accuracy",
     "logloss": "Log loss",
     "rmse": "RMSE",
@@ -16,6 +17,7 @@ _MEASURES = {
 }
 _SPLITS = {"train": "training", "valid": "validation"}
 _GUIDE = {"color": "#8a94a3", "dash": "dot", "width": 1}
+_KEPT = {"color": "#566173", "dash": "dash", "width": 1.5}
 _TABLES_SHOWN = 10
 
 
@@ -27,7 +29,7 @@ class Chart(NamedTuple):
 
 def charts(summary: Record, curves: Sequence[Record], reliability: Record) -> list[Chart]:
     found = (
-        *_curves(curves),
+        *_curves(curves, summary.get("best_step")),
         _calibration(reliability),
         _growth(curves),
         _largest_tables(summary["tables"]),
@@ -53,7 +55,15 @@ def _line(name: str, points: Sequence[Sequence[float]], dots: bool) -> list[dict
     return [{"name": _plain(name), "x": x, "y": y, "mode": mode}]
 
 
-def _curves(curves: Sequence[Record]) -> Iterator[Chart]:
+def _kept(step: int | None) -> dict[str, Any]:
+    """A line at the step of the model that early stopping kept."""
+    if step is None:
+        return {}
+    line = {"type": "line", "x0": step, "x1": step, "yref": "paper", "y0": 0, "y1": 1}
+    return {"shapes": [line | {"line": _KEPT, "name": f"kept: step {step:,}", "showlegend": True}]}
+
+
+def _curves(curves: Sequence[Record], best_step: int | None) -> Iterator[Chart]:
     def by_label(record: Record) -> Record:
         return record.get("labels") or {"": record}
 
@@ -71,7 +81,7 @@ def _curves(curves: Sequence[Record]) -> Iterator[Chart]:
                     and (value := by_label(record).get(label, {}).get(measure)) is not None
                 ]
                 traces += _line(f"{label} {name}".strip(), points, dots=split == "valid")
-        yield Chart(title, traces, _axes("step") | {"showlegend": True})
+        yield Chart(title, traces, _axes("step") | {"showlegend": True} | _kept(best_step))
 
 
 def _calibration(reliability: Record) -> Chart:
