@@ -177,6 +177,18 @@ def test_a_trainer_on_servers_gives_the_local_model_bit_for_bit(tmp_path, server
     assert remote.infer_from_dataset(dataset) == local.infer_from_dataset(dataset)
 
 
+def test_a_trainer_that_is_loaded_onto_servers_goes_on_alike(tmp_path, servers):
+    dataset = dataset_of(QueueDataset, write_files(tmp_path, [60, 41]))
+    local = trainer_of(dataset, sparse_optimizer="adam")
+    local.train_from_dataset(dataset)
+    local.save(tmp_path / "half")
+    remote = Trainer.load(tmp_path / "half", servers=servers)
+    for name, trainer in ("local", local), ("remote", remote):
+        trainer.train_from_dataset(dataset)
+        trainer.save(tmp_path / name)
+    assert contents(tmp_path / "remote") == contents(tmp_path / "local")
+
+
 def test_servers_serve_one_trainer_at_a_time(tmp_path, servers, monkeypatch):
     dataset = dataset_of(QueueDataset, write_files(tmp_path, [30]))
     idle, first = (trainer_of(dataset, servers=servers) for _ in range(2))

@@ -1,11 +1,13 @@
 """The report's charts, as figures for plotly.js. Plotly's Python half is too slow to import."""
 
 import html
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 Record = Mapping[str, Any]
 
+COLORS = "#2f6fde", "#e8833a", "#2a9d78", "#b052c4", "#d1495b", "#7a6a53"
 _MEASURES = {
     "auc": "AUC",
     "gauc": "GAUC",
@@ -71,7 +73,8 @@ def _curves(curves: Sequence[Record], best_step: int | None) -> Iterator[Chart]:
     for measure, title in _MEASURES.items():
         if measure == "loss" and any("logloss" in record for record in curves):
             continue
-        traces = []
+        # A curve keeps its colour in a chart that lacks some, as GAUC lacks training's.
+        traces, colors = [], itertools.cycle(COLORS)
         for label in labels:
             for split, name in _SPLITS.items():
                 points = [
@@ -80,7 +83,9 @@ def _curves(curves: Sequence[Record], best_step: int | None) -> Iterator[Chart]:
                     if record["split"] == split
                     and (value := by_label(record).get(label, {}).get(measure)) is not None
                 ]
-                traces += _line(f"{label} {name}".strip(), points, dots=split == "valid")
+                style = {"line": {"color": next(colors)}}
+                line = _line(f"{label} {name}".strip(), points, dots=split == "valid")
+                traces += [trace | style for trace in line]
         yield Chart(title, traces, _axes("step") | {"showlegend": True} | _kept(best_step))
 
 

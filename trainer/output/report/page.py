@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from slotrain.trainer.output.report.charts import Record, charts
+from slotrain.trainer.output.report.charts import COLORS, Record, charts
 from slotrain.trainer.output.run_folder import JOB, REJECTED, REPORT, RunFolder
 
 _REJECTED_SHOWN = 100
@@ -30,6 +30,7 @@ def write_report(
         name=str(folder).rpartition("/")[2],
         summary=summary,
         charts=charts(summary, curves, reliability),
+        colors=COLORS,
         rejected=[json.loads(line) for line in rejected[:_REJECTED_SHOWN]],
         rejected_count=len(rejected),
         job=folder.read(JOB).tobytes().decode(),
