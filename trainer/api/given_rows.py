@@ -10,7 +10,7 @@ import pyarrow as pa
 from slotrain._settings import validated
 from slotrain.dataset.api.arrays import batch_of_columns
 from slotrain.dataset.api.devices import on_host
-from slotrain.dataset.batch import Batch, Ragged, concatenate
+from slotrain.dataset.batch import Batch, concatenate
 from slotrain.dataset.slots import Layout, Slot
 from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError
@@ -102,11 +102,9 @@ def _is_dicts(rows: Any) -> bool:
 
 def _holds_text(column: Any) -> bool:
     """An array of numbers is not looked through."""
-    if not isinstance(column, Sized) or isinstance(column, Ragged):
-        return False
     if hasattr(column, "__array__") and (column := np.asarray(column)).dtype.kind != "O":
         return bool(column.dtype.kind == "U")
-    return any(
+    return isinstance(column, LISTS) and any(
         isinstance(row, str) or (isinstance(row, LISTS) and _holds_text(row)) for row in column
     )
 

@@ -90,7 +90,9 @@ def interval(first: Estimate, other: Estimate, groups: I64 | None) -> tuple[floa
     for before, after in zip(first.samples, other.samples, strict=True):
         shares, influence = before.shares, after.influence - before.influence
         if groups is not None:
-            shares, influence = np.bincount(groups, shares), np.bincount(groups, influence)
+            shares, influence = (
+                np.bincount(groups, own).astype(float) for own in (shares, influence)
+            )
         # A few heavy units count for less than their number.
         units = min(units, 1 / float(shares @ shares))
         if round(units, 6) < _UNITS_MIN:

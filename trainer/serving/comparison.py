@@ -64,7 +64,7 @@ class Comparison:
         for names in self._labels:
             actual = self._actual(names, scored, kept, is_shared)
             firsts: dict[str, Estimate | None] = {}
-            measures = report["labels"][names[0]] = {}
+            measures = report["labels"].setdefault(names[0], {})
             for at, name in enumerate(names):
                 label, logits = models[at].labels[name], scored[at].logits[name][kept[at]]
                 for measure, own in estimates(label, logits, actual, weights):

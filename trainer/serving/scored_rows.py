@@ -18,8 +18,8 @@ from slotrain.dataset.parsed import Parsed
 from slotrain.dataset.slots import Slot
 from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError
-from slotrain.trainer.metrics.labels import by_score_name
 from slotrain.trainer.metrics.metrics import grouping_slot
+from slotrain.trainer.network.scoring import SCORING_ROWS
 from slotrain.trainer.serving.importance import Watch
 from slotrain.trainer.serving.inference import Inference
 
@@ -42,8 +42,8 @@ class Scoring(Inference):
     @property
     def labels(self) -> dict[str, Slot]:
         """Those that the model scores."""
-        scored = by_score_name(self._spec.layout.labels, self._saved.description.graph.logits)
-        return {label.name: label for label in scored.values()}
+        scored = self._saved.description.graph.logits
+        return {label.name: label for label in self._spec.layout.labels if label.name in scored}
 
     @property
     def weight(self) -> Slot | None:
@@ -59,15 +59,17 @@ class Scoring(Inference):
     def rows(self, group_by: str | None, watch: Watch) -> ScoredRows:
         spec = _with_groups(self._spec, group_by) if group_by else self._spec
         model, labels = self._load(spec), self.labels
+        scorer = model.scorer(counted=True)
         files: Counter[str] = Counter()
         goods, logits, actual, weights, groups = [], [], [], [], []
         for path, part in self._parts(spec):
-            batch, bad = part.batch, [line.row for line in part.rejected]
-            goods.append(np.insert(np.ones(batch.rows, bool), bad, False))
+            count, bad = part.batch.rows, [line.row for line in part.rejected]
+            goods.append(np.insert(np.ones(count, bool), bad, False))
             files[path] += len(goods[-1])
             watch("scoring rows", files.total(), None)
-            if batch.rows:
-                logits.append(model.logits(batch))
+            for start in range(0, count, SCORING_ROWS):
+                batch = part.batch.slice(start, min(start + SCORING_ROWS, count))
+                logits.append(scorer.logits(batch))
                 actual.append({n: unscaled(own, batch[n][:, 0]) for n, own in labels.items()})
                 weights.append(weights_of(batch))
                 groups += [batch[group_by]] if group_by else []
