@@ -23,7 +23,11 @@ def take_frames(job: dict[str, Any]) -> dict[str, Any]:
     data = job.get("data")
     if not isinstance(data, dict):
         return {}
-    frames = {key: data[key] for key in ("train", "valid") if is_frame(data.get(key))}
+    given = {key: data.get(key) for key in ("train", "valid")}
+    frames = {key: own for key, own in given.items() if is_frame(own)}
+    for key in given.keys() - frames.keys():
+        if hasattr(given[key], "collect"):
+            raise InputError(f"data.{key}: a lazy frame has no rows yet; collect it first")
     if frames and data.setdefault("format", "parquet") != "parquet":
         raise InputError(
             f"data.format: a data frame is read as Parquet, not as {data['format']}; set it to"

@@ -15,6 +15,7 @@ from slotrain._memory import explaining_memory, spare_addresses
 from slotrain.errors import InputError, SlotrainError
 from slotrain.trainer.cli import terminal
 from slotrain.trainer.cli.check import check
+from slotrain.trainer.cli.compare import CompareCommand, compare
 from slotrain.trainer.cli.compile import compile_kernels
 from slotrain.trainer.cli.evaluate import evaluate
 from slotrain.trainer.cli.export import export
@@ -38,6 +39,7 @@ app.command(cls=Command)(init)
 app.command(cls=Command)(check)
 app.command(cls=Command)(train)
 app.command("eval", cls=Command)(evaluate)
+app.command(cls=CompareCommand)(compare)
 app.command(cls=Command)(predict)
 app.command(cls=Command)(export)
 app.command(cls=Command)(inspect)

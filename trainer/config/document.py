@@ -60,8 +60,24 @@ class Document:
     def override(self, assignment: str) -> None:
         dotted, equals, text = assignment.partition("=")
         place = f"the override {assignment}"
-        if not equals or not all(parts := dotted.strip().split(".")):
+        if not equals or not all(dotted.strip().split(".")):
             raise InputError(f"{place} is not KEY=VALUE, as in train.epochs=2")
+        section, key = self._overriding(dotted, place)
+        # The shell has taken the quotes that YAML would need round `*.gz` or `awk '{...}'`.
+        is_yaml = text in ("", "null", "~") or text[0] in "['\""
+        if _holds_text(key) and not is_yaml and not (key[-1] == "valid" and _MAPPING.match(text)):
+            section[key[-1]] = float(text) if _is_share(key, text) else text
+        else:
+            section[key[-1]] = self._parse(text, key, place.replace("{line}", "{ line}"))
+
+    def assign(self, dotted: str, value: Any) -> None:
+        """An override with a program's own value."""
+        section, key = self._overriding(dotted, f"the override {dotted}")
+        section[key[-1]] = _plain(value)
+
+    def _overriding(self, dotted: str, place: str) -> tuple[Any, Key]:
+        """The section that holds a key, which is made if need be, and the key."""
+        parts = dotted.strip().split(".")
         key: Key = ()
         section = self.content
         while parts:
@@ -76,12 +92,7 @@ class Document:
                 section = section[step]
         self._places = {at: where for at, where in self._places.items() if at[: len(key)] != key}
         self._places[key] = place
-        # The shell has taken the quotes that YAML would need round `*.gz` or `awk '{...}'`.
-        is_yaml = text in ("", "null", "~") or text[0] in "['\""
-        if _holds_text(key) and not is_yaml and not (key[-1] == "valid" and _MAPPING.match(text)):
-            section[key[-1]] = float(text) if _is_share(key, text) else text
-        else:
-            section[key[-1]] = self._parse(text, key, place.replace("{line}", "{ line}"))
+        return section, key
 
     def _by_slot_name(self, slots: list[Any], parts: list[str], place: str) -> list[str]:
         """The parts of a key, with a number for the name that they start with."""

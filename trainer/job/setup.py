@@ -16,7 +16,7 @@ from slotrain.dataset.spec import DataSpec
 from slotrain.dataset.transforms import fit_transforms
 from slotrain.errors import InputError, suggest
 from slotrain.pserver.config import TIMEOUT_S_MAX, StoreConfig, TableConfig, TableSettings
-from slotrain.trainer.config.model_function import find_model
+from slotrain.trainer.config.model_function import function_of
 from slotrain.trainer.config.spec import PROCESSES_MAX, Job, Train
 from slotrain.trainer.graph.graph import Table
 from slotrain.trainer.graph.plan import parameter_offsets
@@ -26,6 +26,7 @@ from slotrain.trainer.job.origin import Origin
 from slotrain.trainer.job.partitions import Partitions
 from slotrain.trainer.metrics.metrics import Measuring
 from slotrain.trainer.network.saved import Description
+from slotrain.trainer.network.training import Training
 from slotrain.trainer.nn.trace import trace
 from slotrain.trainer.output.identity import identity_of
 from slotrain.trainer.worker.replica import Merging, Recipe
@@ -63,7 +64,7 @@ class Setup:
         layout = self.spec.layout
         if not layout.labels:
             raise InputError("data.slots: no slot is of the kind `label`, so nothing can be learnt")
-        self._model = find_model(job.model.name)
+        self._model = function_of(job.model)
         kept = data.sample_negatives * data.negative_rate
         self.graph = trace(self._model, layout, job.model.arguments, kept)
         self.description = Description(
@@ -81,6 +82,13 @@ class Setup:
         )
         self.first_step = self.origin.steps if self.origin else 0
         self._tables = self._table_configs()
+        training = Training(
+            seed=job.seed,
+            optimizer=job.train.optimizer,
+            schedule=job.train.schedule,
+            tables={table.name: table.settings for table in self._tables},
+        )
+        self.description = dataclasses.replace(self.description, training=training.to_json())
         _check_stopping_metric(job, self.measuring)
         if self.origin and not resumed:
             self.origin.meet(self.description)

@@ -41,6 +41,8 @@ class Description:
     group_by: str | None
     #: The models that it went on from, oldest first, each with its path, steps and checksum.
     lineage: list[dict[str, Any]] = field(default_factory=list)
+    #: A `Training`, as plain data. Release 0.1.0 wrote none.
+    training: dict[str, Any] | None = None
 
 
 def begin_model(
@@ -144,7 +146,8 @@ def _description(content: dict[str, Any], folder: Folder) -> Description:
         return Description(
             _with_side_tables(DataSpec.model_validate(content["data"]), content, folder),
             Graph.from_json(content["graph"]),
-            *(content[name] for name in ("model", "logit_shifts", "group_by", "lineage")),
+            **{name: content[name] for name in ("model", "logit_shifts", "group_by", "lineage")},
+            training=content.get("training"),
         )
     except ValidationError as error:
         cause = first_fault(error, "data")

@@ -17,7 +17,7 @@ from slotrain.dataset.formats.cells import Encoding
 from slotrain.dataset.formats.columns import ColumnReader
 from slotrain.dataset.parsed import Parsed
 from slotrain.dataset.slots import Layout, Slot
-from slotrain.dataset.spec import DataSpec
+from slotrain.dataset.spec import DataSpec, Purpose
 from slotrain.trainer.serving.request_names import RequestNames, input_name, reading_spec
 from slotrain.trainer.serving.spellings import Speller, has_spellings
 
@@ -55,7 +55,7 @@ class _Reading(NamedTuple):
 
 
 class TableReader:
-    """Reads some of a spec's sparse and dense slots. Any number of threads may share one."""
+    """Reads some of a spec's inputs, and all or none of its labels. Threads may share one."""
 
     def __init__(
         self,
@@ -69,7 +69,9 @@ class TableReader:
         unwanted = {slot.name for slot in input_slots(spec)}.difference(self.layout.by_name)
         kept = (replace(s, kind="skip") if s.name in unwanted else s for s in spec.slots)
         self._plan = plan = Plan(spec.model_copy(update={"slots": tuple(kept)}))
-        self.names = RequestNames(plan)
+        is_labelled = self.layout.labels or self.layout.weight
+        self._purpose: Purpose = "train" if is_labelled else "predict"
+        self.names = RequestNames(plan, self._purpose)
         tables = [(one.key, one.rows(), KEY) for one in plan.lookups]
         tables += [(slot.name, one.rows(), slot.name) for one in plan.lookups for slot in one.slots]
 
@@ -109,9 +111,9 @@ class TableReader:
             if reading.schema.equals(schema):
                 return reading
         plan, found = self._plan, self.names.match(schema.names, "the table")
-        spec = reading_spec(plan, plan.joined.intersection(found))
+        spec = reading_spec(plan, plan.joined.intersection(found), self._purpose)
         columns, spelled, widened = [], [], schema
-        for slot in spec.wanted_for("predict"):
+        for slot in spec.wanted_for(self._purpose):
             columns.append(column := schema.get_field_index(found[input_name(plan, slot)]))
             kind, speller = schema.field(column).type, self.spellers.get(slot.name)
             if speller and has_spellings(kind):
@@ -119,7 +121,7 @@ class TableReader:
                 columns[-1] = len(widened)
                 widened = widened.append(pa.field("", speller.column(pa.nulls(0, kind)).type))
         rules = functools.partial(slot_text_rules, plan)
-        reader = ColumnReader(spec, "predict", widened, columns, "", rules)
+        reader = ColumnReader(spec, self._purpose, widened, columns, "", rules)
         assembler = Assembler(plan, spec.layout, self.layout) if plan.spec.has_features else None
         reading = _Reading(schema, spelled, reader, assembler)
         self._readings = (reading, *self._readings[: _SCHEMAS_KEPT - 1])
