@@ -16,7 +16,7 @@ from slotrain.dataset.spec import DataSpec
 from slotrain.dataset.transforms import fit_transforms
 from slotrain.errors import InputError, suggest
 from slotrain.pserver.config import TIMEOUT_S_MAX, StoreConfig, TableConfig, TableSettings
-from slotrain.trainer.config.model_function import find_model
+from slotrain.trainer.config.model_function import function_of
 from slotrain.trainer.config.spec import PROCESSES_MAX, Job, Train
 from slotrain.trainer.graph.graph import Table
 from slotrain.trainer.graph.plan import parameter_offsets
@@ -28,6 +28,7 @@ from slotrain.trainer.job.partitions import Partitions
 from slotrain.trainer.job.pretrained import pretrained_tables
 from slotrain.trainer.metrics.metrics import Measuring
 from slotrain.trainer.network.saved import Description
+from slotrain.trainer.network.training import Training
 from slotrain.trainer.nn.trace import trace
 from slotrain.trainer.ops.key_groups import compares_rows
 from slotrain.trainer.ops.pairwise_loss import PairwiseLoss
@@ -69,11 +70,17 @@ class Setup:
         layout = self.spec.layout
         if not layout.labels:
             raise InputError("data.slots: no slot is of the kind `label`, so nothing can be learnt")
-        self._model = find_model(job.model.name)
+        self._model = function_of(job.model)
         kept = data.sample_negatives * data.negative_rate
         self.graph = trace(self._model, layout, job.model.arguments, kept)
         self._tables = self._table_configs()
         self.pretrained = pretrained_tables(job.tables, self.graph, layout)
+        training = Training(
+            seed=job.seed,
+            optimizer=job.train.optimizer,
+            schedule=job.train.schedule,
+            tables={table.name: table.settings for table in self._tables},
+        )
         self.description = Description(
             self.spec,
             self.graph,
@@ -82,6 +89,7 @@ class Setup:
             job.eval.group_by,
             [*lineage, *(one.lineage for one in self.pretrained)],
             at_k=tuple(job.eval.at_k),
+            training=training.to_json(),
         )
         # Held-out rows are as thin as the files. Files of their own are taken to be whole traffic.
         thinned = data.negative_rate if data.holds_out else 1.0

@@ -46,6 +46,8 @@ class Description:
     lineage: list[dict[str, Any]] = field(default_factory=list)
     #: Models of 0.1.0 have none, and take the default.
     at_k: tuple[int, ...] = (10,)
+    #: A `Training`, as plain data. Release 0.1.0 wrote none.
+    training: dict[str, Any] | None = None
 
 
 def begin_model(
@@ -163,8 +165,9 @@ def _description(content: dict[str, Any], folder: Folder) -> Description:
         return Description(
             _with_side_tables(DataSpec.model_validate(content["data"]), content, folder),
             Graph.from_json(content["graph"]),
-            *(content[name] for name in ("model", "logit_shifts", "group_by", "lineage")),
+            **{name: content[name] for name in ("model", "logit_shifts", "group_by", "lineage")},
             at_k=tuple(content.get("at_k", Description.at_k)),
+            training=content.get("training"),
         )
     except ValidationError as error:
         cause = first_fault(error, "data")

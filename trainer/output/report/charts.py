@@ -1,13 +1,16 @@
 """The report's charts, as figures for plotly.js. Plotly's Python half is too slow to import."""
 
 import html
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 Record = Mapping[str, Any]
 
+COLORS = "#2f6fde", "#e8833a", "#2a9d78", "#b052c4", "#d1495b", "#7a6a53"
 _MEASURES = {
     "auc": "AUC",
+    "gauc": "GAUC",
     "accuracy": "Accuracy",
     "logloss": "Log loss",
     "rmse": "RMSE",
@@ -16,6 +19,7 @@ _MEASURES = {
 }
 _SPLITS = {"train": "training", "valid": "validation"}
 _GUIDE = {"color": "#8a94a3", "dash": "dot", "width": 1}
+_KEPT = {"color": "#566173", "dash": "dash", "width": 1.5}
 _TABLES_SHOWN = 10
 
 
@@ -27,7 +31,7 @@ class Chart(NamedTuple):
 
 def charts(summary: Record, curves: Sequence[Record], reliability: Record) -> list[Chart]:
     found = (
-        *_curves(curves),
+        *_curves(curves, summary.get("best_step")),
         _calibration(reliability),
         _growth(curves),
         _largest_tables(summary["tables"]),
@@ -53,7 +57,15 @@ def _line(name: str, points: Sequence[Sequence[float]], dots: bool) -> list[dict
     return [{"name": _plain(name), "x": x, "y": y, "mode": mode}]
 
 
-def _curves(curves: Sequence[Record]) -> Iterator[Chart]:
+def _kept(step: int | None) -> dict[str, Any]:
+    """A line at the step of the model that early stopping kept."""
+    if step is None:
+        return {}
+    line = {"type": "line", "x0": step, "x1": step, "yref": "paper", "y0": 0, "y1": 1}
+    return {"shapes": [line | {"line": _KEPT, "name": f"kept: step {step:,}", "showlegend": True}]}
+
+
+def _curves(curves: Sequence[Record], best_step: int | None) -> Iterator[Chart]:
     def by_label(record: Record) -> Record:
         return record.get("labels") or {"": record}
 
@@ -61,7 +73,8 @@ def _curves(curves: Sequence[Record]) -> Iterator[Chart]:
     for measure, title in _MEASURES.items():
         if measure == "loss" and any("logloss" in record for record in curves):
             continue
-        traces = []
+        # A curve keeps its colour in a chart that lacks some, as GAUC lacks training's.
+        traces, colors = [], itertools.cycle(COLORS)
         for label in labels:
             for split, name in _SPLITS.items():
                 points = [
@@ -70,8 +83,10 @@ def _curves(curves: Sequence[Record]) -> Iterator[Chart]:
                     if record["split"] == split
                     and (value := by_label(record).get(label, {}).get(measure)) is not None
                 ]
-                traces += _line(f"{label} {name}".strip(), points, dots=split == "valid")
-        yield Chart(title, traces, _axes("step") | {"showlegend": True})
+                style = {"line": {"color": next(colors)}}
+                line = _line(f"{label} {name}".strip(), points, dots=split == "valid")
+                traces += [trace | style for trace in line]
+        yield Chart(title, traces, _axes("step") | {"showlegend": True} | _kept(best_step))
 
 
 def _calibration(reliability: Record) -> Chart:
