@@ -53,8 +53,8 @@ class Server:
             ("grpc.http2.min_ping_interval_without_data_ms", wire.PING_EVERY_MS // 2),
         ]
         self._threads = ThreadPoolExecutor(_THREADS_MAX, "slotrain-pserver")
-        handlers = [_Handler(self._service, access)]
-        self._server = grpc.server(self._threads, handlers, options=options)
+        handler = _Handler(self._service, access)
+        self._server = grpc.server(self._threads, [handler], options=options)
         self._health = health.HealthServicer()
         self._health.set(wire.SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)

@@ -25,8 +25,8 @@ from slotrain.trainer.cli.inspect import inspect
 from slotrain.trainer.cli.options import Command
 from slotrain.trainer.cli.predict import predict
 from slotrain.trainer.cli.pserver import pserver
-from slotrain.trainer.cli.shrink import shrink
 from slotrain.trainer.cli.serve import serve
+from slotrain.trainer.cli.shrink import shrink
 from slotrain.trainer.cli.synth import synth
 from slotrain.trainer.cli.train import train
 

@@ -110,8 +110,9 @@ class Setup:
                 groups[0],
             )
         frozen = [table.name for table in self._tables if table.settings.frozen]
-        for one in self.pretrained if self.origin else ():
-            self.origin.give_way(one.table, one.vectors.checksum, one.table in frozen)
+        if self.origin:
+            for one in self.pretrained:
+                self.origin.give_way(one.table, one.vectors.checksum, one.table in frozen)
         if not resumed:
             self._check_rows_of(frozen)
         schedule = job.train.schedule

@@ -28,7 +28,7 @@ def two_tower(
     batch_norm: bool = False,
     dropout: Rate = 0.0,
 ) -> nn.Output:
-    user, item = list(map(str, user)), list(map(str, item))
+    user_slots, item_slots = list(map(str, user)), list(map(str, item))
     dense = [slot.name for slot in x.slots if slot.kind == "dense"]
 
     def tower(slots: Sequence[str]) -> nn.Tensor:
@@ -37,12 +37,10 @@ def two_tower(
         vector = nn.fc(nn.mlp(features, hidden, batch_norm=batch_norm, dropout=dropout), vector_dim)
         return vector / nn.sqrt((vector**2).sum(axis=1, keepdims=True) + _EPSILON)
 
-    users, items = (
-        (tower(user) / temperature).named("user_vector"),
-        tower(item).named("item_vector"),
-    )
+    users = (tower(user_slots) / temperature).named("user_vector")
+    items = tower(item_slots).named("item_vector")
     inputs = [slot.name for slot in x.slots if slot.holds_keys] + dense
-    if idle := [name for name in inputs if name not in (*user, *item)]:
+    if idle := [name for name in inputs if name not in user_slots + item_slots]:
         log.warning("neither model.user nor model.item lists %s", ", ".join(idle))
-    loss = nn.in_batch_softmax(x, users, items, item[0], log_q=log_q)
+    loss = nn.in_batch_softmax(x, users, items, item_slots[0], log_q=log_q)
     return nn.Output(loss, {next(iter(x.labels)): (users * items).sum(axis=1)})

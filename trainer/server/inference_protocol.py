@@ -23,7 +23,7 @@ def server_metadata() -> dict[str, Any]:
 
 
 def model_metadata(model: ServedModel, name: str) -> dict[str, Any]:
-    outputs = [(own, "FP64", ()) for own in model.outputs]
+    outputs: list[tuple[str, str, tuple[int, ...]]] = [(own, "FP64", ()) for own in model.outputs]
     outputs += [(own, "FP32", shape) for own, shape in model.tensors.items()]
     return {
         "name": name,
@@ -56,7 +56,11 @@ def answer(
     results, outputs, binary = model.named_results(rows, context, list(wanted)), [], []
     for own, is_binary in wanted.items():
         values = results[own]
-        output = {"name": own, "datatype": f"FP{8 * values.itemsize}", "shape": values.shape}
+        output: dict[str, Any] = {
+            "name": own,
+            "datatype": f"FP{8 * values.itemsize}",
+            "shape": values.shape,
+        }
         if is_binary:
             binary.append(values.tobytes())
             outputs.append(output | {"parameters": {"binary_data_size": values.nbytes}})

@@ -36,7 +36,8 @@ def skimmed(text: bytes) -> Skimmed:
     depth, values, found = _skim(np.frombuffer(text + _PADDING, np.uint8), len(text))
     if len(found) == _LISTS_MAX:
         return Skimmed(depth, text, None)
-    pieces, lists, kept = [], [], 0
+    pieces: list[bytes] = []
+    lists, kept = [], 0
     for number, (start, end, first, last, is_signed) in enumerate(found.tolist()):
         pieces += text[kept:start], b"[%d]" % number
         lists.append(values[first:last].view(np.int64) if is_signed else values[first:last])
@@ -82,7 +83,7 @@ def _read_integers(text: U8, at: int, values: U64, used: int) -> tuple[int, int,
             return 0, 0, 0
         value, fault = parse_digits(text, start, at)
         is_signed |= is_negative
-        is_large |= value > _SIGN_BIT - np.uint64(not is_negative)
+        is_large |= bool(value > _SIGN_BIT - np.uint64(not is_negative))
         if fault or (is_signed and is_large):
             return 0, 0, 0
         values[used], used = np.uint64(0) - value if is_negative else value, used + 1

@@ -81,7 +81,7 @@ class EmbeddingBag(torch.nn.Module, Joinable):
     ) -> Tensor:
         """[rows, the features' widths together]"""
         # Only torch.export comes here while compiling.
-        if torch.jit.is_tracing() or torch.compiler.is_compiling():  # type: ignore[attr-defined]
+        if torch.jit.is_tracing() or torch.compiler.is_compiling():  # type: ignore[attr-defined, no-untyped-call]
             raise InputError(
                 "an EmbeddingBag cannot be traced or exported, only a network above it"
             )
@@ -93,7 +93,9 @@ class EmbeddingBag(torch.nn.Module, Joinable):
             lookup = self._pooling.lookup(bags)
             rows = self._tables.pull(lookup.distinct, trains)
         receive = self._gathering.receiver(anchor, self._end_pass) if trains else None
-        out: Tensor = Pooled.apply(anchor if trains else None, bags.weights, rows, lookup, receive)
+        out: Tensor = Pooled.apply(  # type: ignore[no-untyped-call]
+            anchor if trains else None, bags.weights, rows, lookup, receive
+        )
         return out.to(anchor)
 
     @contextlib.contextmanager
@@ -215,10 +217,10 @@ class EmbeddingBag(torch.nn.Module, Joinable):
             missing_keys.append(key)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_lock": None}
+        return {**super().__getstate__(), "_lock": None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_lock": threading.Lock()})
+        super().__setstate__(state | {"_lock": threading.Lock()})  # type: ignore[no-untyped-call]
         load_checks()
 
 
