@@ -127,7 +127,8 @@ class Computation:
         bind(plan.offsets, stage.offsets)
         bind(plan.places, stage.places)
         bind(plan.rows, stage.rows)
-        bind(plan.row_gradients, stage.gradients)
+        if plan.training:
+            bind(plan.row_gradients, stage.gradients)
         bind(plan.row_starts, stage.row_starts)
 
     def set_batch(self, batch: Batch, step: int, first_row: int, share: float) -> None:

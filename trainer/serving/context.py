@@ -29,17 +29,21 @@ class Split:
         self._is_renamed = any(found[column] != column for column in self._columns)
         self._repeated = [column for column in given if column in self._own.names.slots]
         self._once = [own for own in given if self._shared and own in self._shared.names.slots]
+        self._needs_all_values = self._once == list(given)
+        self._needs_all_columns = sorted(self._places) == list(range(len(schema)))
 
     def read(self, table: Any, first_row: int, values: Any) -> Iterator[tuple[Batch, Batch | None]]:
         """`values` is the context's one row."""
+        once = values if self._needs_all_values else values.select(self._once)
         try:
-            (shared,) = self._shared.read(values.select(self._once)) if self._shared else [None]
+            (shared,) = self._shared.read(once) if self._shared else [None]
         except InputError as error:
             cause = str(error).removeprefix("row 0").lstrip(",: ")
             raise InputError(f"the context, {cause}") from None
-        rows, table = len(table), table.select(self._places)
         if self._repeated or self._is_renamed:
-            everywhere = np.zeros(rows, np.int64)
+            everywhere, own = np.zeros(len(table), np.int64), table.select(self._places).columns
             repeats = [values[column].take(everywhere) for column in self._repeated]
-            table = pa.table([*table.columns, *repeats], [*self._columns, *self._repeated])
+            table = pa.table([*own, *repeats], [*self._columns, *self._repeated])
+        elif not self._needs_all_columns:
+            table = table.select(self._places)
         return ((batch, shared) for batch in self._own.read(table, first_row))

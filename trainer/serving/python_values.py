@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import NoneType
 from typing import Any
 
@@ -53,6 +53,10 @@ class ArrayMaker:
         classes = frozenset(map(type, itertools.chain.from_iterable(filter(None, values))))
         fits = not classes or last in self._types.get(classes - _NONE, ())
         return pa.large_list(last) if fits else None
+
+    def is_plain(self, value: Any) -> bool:
+        """Whether its class and the type of its array say how any other like it is read."""
+        return self.known_type([value]) is not None
 
     def of_series(self, series: Any) -> Any:
         try:
@@ -126,6 +130,27 @@ def arrays_of(makers: Sequence[ArrayMaker], columns: Sequence[Any]) -> list[Any]
         arrays[at] if at in arrays else makers[at].of_values(values)
         for at, values in enumerate(columns)
     ]
+
+
+class RowMaker:
+    """One row of some columns. Values of the last row's classes take a single call into Arrow."""
+
+    def __init__(self, makers: Mapping[str, ArrayMaker]) -> None:
+        self._makers = makers
+        self._last: tuple[list[Any], Any] = [], None
+
+    def of_values(self, values: tuple[Any, ...]) -> Any:
+        classes = [frozenset(map(type, v)) if type(v) is list else type(v) for v in values]
+        last_classes, kind = self._last
+        if classes == last_classes:
+            with contextlib.suppress(*_ARROW_FAULTS):  # such as an integer that is too large
+                return pa.RecordBatch.from_struct_array(pa.array([values], kind))
+        makers = list(self._makers.values())
+        arrays = arrays_of(makers, [[value] for value in values])
+        row = pa.RecordBatch.from_arrays(arrays, list(self._makers))
+        if all(map(ArrayMaker.is_plain, makers, values)):
+            self._last = classes, pa.struct(row.schema)
+        return row
 
 
 def _if_rounded(value: Any) -> float | None:

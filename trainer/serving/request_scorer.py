@@ -63,7 +63,8 @@ class RequestScorer:
                 each.forward.value(index)[...] = once.forward.value(source)[0]
         parts = []
         for start in range(0, max(batch.rows, 1), SCORING_ROWS):
-            part = batch.slice(start, min(start + SCORING_ROWS, batch.rows))
+            stop = min(start + SCORING_ROWS, batch.rows)
+            part = batch if stop - start == batch.rows else batch.slice(start, stop)
             logits, value = each.logits(part), each.forward.value
             parts.append((logits, {name: value(at).copy() for name, at in self._names.items()}))
             own = counts.copy()

@@ -16,7 +16,8 @@ from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError
 from slotrain.trainer.serving.context import Split
 from slotrain.trainer.serving.nested_dicts import NestedDicts
-from slotrain.trainer.serving.python_values import LISTS, ArrayMaker, arrays_of
+from slotrain.trainer.serving.python_values import LISTS, ArrayMaker, RowMaker, arrays_of
+from slotrain.trainer.serving.request_names import RequestNames
 from slotrain.trainer.serving.table_reader import ROWS_AT_ONCE, TableReader
 
 _NAMINGS_KEPT, _SPLITS_KEPT = 64, 16
@@ -33,6 +34,14 @@ def _whole(frame: Any) -> Any:
         return pa.table(frame)
     except (pa.ArrowException, OverflowError):
         return frame.to_dict("records")
+
+
+def _context_maker(
+    names: RequestNames, makers: Mapping[str, ArrayMaker], given: tuple[str, ...]
+) -> tuple[list[str], RowMaker]:
+    """Those of a context's names that are of use, and what makes a row of their values."""
+    found = names.find(given)
+    return list(found.values()), RowMaker({column: makers[column] for column in found})
 
 
 class RowReader:
@@ -58,6 +67,9 @@ class RowReader:
         }
         self._splits: tuple[Split, ...] = ()
         self._match_dict = functools.lru_cache(_NAMINGS_KEPT)(self._names.match)
+        self._context_maker = functools.lru_cache(_NAMINGS_KEPT)(
+            functools.partial(_context_maker, self._names, self._makers)
+        )
 
     def batches(self, rows: Any) -> Iterator[Batch]:
         return (batch for batch, _ in self.batches_with(rows, {}))
@@ -84,13 +96,11 @@ class RowReader:
         if not context:
             return (), None
         values = {str(name): value for name, value in self._nested.flat(context).items()}
-        found = self._names.find(values)
+        used, maker = self._context_maker(names := tuple(values))
         try:
-            columns = [[values[name]] for name in found.values()]
-            arrays = arrays_of([self._makers[column] for column in found], columns)
+            return names, maker.of_values(tuple(map(values.get, used))) if used else None
         except InputError as error:
             raise InputError(f"the context, {error}") from None
-        return tuple(values), _table(arrays, found, 1) if found else None
 
     def _split(self, schema: Any, context: tuple[str, ...]) -> Split:
         for split in self._splits:

@@ -190,3 +190,20 @@ def test_all_ops_that_read_slots_are_known():
     others |= {"LogisticLoss", "ReadParameter", "Reduce", "Repeat", "Reshape", "ShuffleBatch"}
     others |= {"Softmax", "CrossEntropy", "StepRows", "Take", "Unary"}
     assert set(Op.registry) == reading | others
+
+
+def test_a_context_reads_alike_whatever_contexts_came_before(shop, model):
+    keys = 3, 2**63 + 5, -7, 10**30, "3", "a", 3.0, None
+    lists = [], [1, 2], [2**63, -1], [1, None], ["1", "b"], [1, "b"], [2.0, 1], (1,), "1", None
+    numbers = 1, 0.5, 2**60 + 1, "2", False, None, float("nan")
+    predictor, random = Predictor(model), np.random.default_rng(0)
+    context, own, _ = split(shop.rows[:3], ["city", "seen", "price"])
+    for _ in range(400):
+        name, values = [("city", keys), ("seen", lists), ("price", numbers)][random.integers(3)]
+        context[name] = values[random.integers(len(values))]
+        expected = predictor.predict([row | context for row in own])
+        for _ in range(2):
+            np.testing.assert_allclose(predictor.predict(own, context=context), expected, 0, 1e-6)
+    predictor.predict(own, context=context | {"city": 3.0})
+    with pytest.raises(InputError, match="the context, slot city"):
+        predictor.predict(own, context=context | {"city": 2.0**60})
