@@ -124,7 +124,9 @@ def examples(page):
         if examples(page)
     ],
 )
-def test_a_page_works_from_top_to_bottom(page, tmp_path, tmp_path_factory, monkeypatch):
+def test_a_page_works_from_top_to_bottom(page, tmp_path, tmp_path_factory, monkeypatch, request):
+    if page == "comparing.md":  # The Ray that Tune would start is not kept on loopback.
+        request.getfixturevalue("ray_cluster")
     monkeypatch.chdir(tmp_path)
     lay_out_files(page)
     reader = Reader(tmp_path_factory.mktemp("tools"))

@@ -12,18 +12,17 @@ from slotrain.errors import InputError, SlotrainError
 
 if TYPE_CHECKING:
     from slotrain.trainer import nn
-    from slotrain.trainer.api.jobs import private_ray, run_job
+    from slotrain.trainer.api.jobs import run_job
     from slotrain.trainer.api.trainer import Trainer
     from slotrain.trainer.serving.predictor import Predictor
 
-__all__ = ["InputError", "Predictor", "SlotrainError", "Trainer", "nn", "private_ray", "run_job"]
+__all__ = ["InputError", "Predictor", "SlotrainError", "Trainer", "nn", "run_job"]
 __version__: str
 
 #: Imported on first use, so that a data script or a server does not load the trainer.
 _HOMES = {
     "Predictor": "slotrain.trainer.serving.predictor",
     "Trainer": "slotrain.trainer.api.trainer",
-    "private_ray": "slotrain.trainer.api.jobs",
     "run_job": "slotrain.trainer.api.jobs",
 }
 _PACKAGES = {

@@ -115,6 +115,7 @@ def _outputs():
         for path in Path(output).glob("*.jsonl"):
             yield path.name, [json.loads(line) for line in path.read_text().splitlines()]
     yield "eval --json", json.loads(_run("eval a score.csv --json --importance --by city"))
+    yield "compare --json", json.loads(_run("compare b c --data score.csv --json"))
     yield "inspect --json", json.loads(_run("inspect b --json"))
     yield "inspect --row --json", json.loads(_run("inspect b --json --row city=Oslo"))
     _run("export b -o export")

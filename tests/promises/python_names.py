@@ -58,7 +58,7 @@ INTERNAL = {
     "RemoteParameters": "begin_save connect_records connect_team insert peers save_while_idle"
     " steps use_hosts",
     "Server": "work",
-    "Slot": "as_keys holds_integers makes_key needs_fitting weight_list",
+    "Slot": "as_keys beside holds_integers makes_key needs_fitting weight_list",
     "Store": "overlaps",
     "StoreConfig": "sweep_periods",
     "StoreError": "status",

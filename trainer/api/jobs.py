@@ -1,13 +1,11 @@
 """A job from Python, where its model may be a function and its data a frame."""
 
-import contextlib
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from slotrain._memory import explaining_memory
-from slotrain._ray.connection import connected
 from slotrain.trainer.api.frames import as_parquet, take_frames
 from slotrain.trainer.config.loading import job_of, overridden
 from slotrain.trainer.job.run import Summary, run
@@ -31,13 +29,3 @@ def run_job(
     checked = job_of(document)
     makers = {key: functools.partial(as_parquet, frames[key], checked.data, key) for key in frames}
     return run(checked, fresh, frames=makers)
-
-
-@contextlib.contextmanager
-def private_ray() -> Iterator[None]:
-    """A Ray for the block, as jobs start one: on loopback, and asking or telling no one else.
-
-    Enter it before importing Ray. If the program is connected already, it uses that connection.
-    """
-    with connected("local"):
-        yield
