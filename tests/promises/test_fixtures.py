@@ -1,12 +1,13 @@
 """What each released version saved still opens, and means what it meant."""
 
+import os
 import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from slotrain import Predictor
+from slotrain import Predictor, Trainer, run_job
 from slotrain.dataset import DatasetLoader, QueueDataset, Slot
 from tests.promises import make_fixtures
 from tests.promises.make_fixtures import CUT_STEP, DELTA, FIXTURES, FULL, JOBS, MODELS
@@ -93,6 +94,26 @@ def test_inspect_shows_a_run(expected, command, job):
 @pytest.mark.parametrize("model", MODELS)
 def test_a_run_goes_on_from_a_model(expected, model):
     assert_same_outcome(make_fixtures.going_on_from(model), expected["init_from"][model])
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_trainer_goes_on_from_a_model(expected, model, caplog):
+    trainer, rows = Trainer.load(model), make_fixtures.rows_to_score()
+    assert ("does not record its settings" in caplog.text) == (
+        "training" not in read_json(f"{model}/model.json")
+    )
+    assert "afresh" not in caplog.text
+    scores = np.column_stack([*trainer.infer(rows).values()]).squeeze()
+    assert np.array_equal(scores, Predictor(model).predict(rows))
+    trainer.step(rows)
+    trainer.save("further")
+    assert Predictor("further").steps == Predictor(model).steps + 1
+
+
+def test_a_follow_job_goes_on_from_an_update(expected):
+    summary = run_job("daily.yaml", [f"train.init_from={FULL}", "output=next"])
+    (first, *_) = summary["partitions"]
+    assert (first["name"], first["published"]) == (sorted(os.listdir("days"))[1], "full-000001")
 
 
 @pytest.mark.parametrize("job", JOBS)

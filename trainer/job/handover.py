@@ -49,8 +49,11 @@ def find_handover(folder: Folder) -> Handover | None:
             f" is not known; give {output.folder}, or an update in its {PUBLISHED}/"
         )
     else:
-        whole = (one for one in output.checkpoints() if not _run_of(one)["partition"])
-        if (checkpoint := next(whole, None)) is None:
+        # An update needs only the list, which a checkpoint amid a partition has too.
+        fits = (
+            c for c in output.checkpoints() if section == PUBLISHED or not _run_of(c)["partition"]
+        )
+        if (checkpoint := next(fits, None)) is None:
             raise InputError(f"{output.folder} has no checkpoint that lists its partitions")
         latest = Handover(checkpoint, followed, _run_of(checkpoint)["partitions"])
     if section != PUBLISHED:

@@ -65,6 +65,7 @@ class Origin:
                 self._model = saved.SavedModel(folder)
                 folder, self._tables = self._model.folder, self._model.tables
             manifest = Manifest.read(self._tables)
+            manifest.refuse_shrunk(folder)
         self._folder, self._saved = folder, {table.name: table for table in manifest.tables}
         self.checksum: str = (self._model or manifest).checksum
         steps = self._model.steps if self._model else 0

@@ -306,3 +306,20 @@ def test_the_gate_goes_on_only_as_far_as_the_scores_do(job, arrive, go_on):
     fresh = "train.init_only=tables", "model.name=wide_deep", "follow.gate.min_auc=0.99"
     (untrained,) = go_on("run", *fresh, into="untrained")["partitions"]
     assert (untrained["before"], untrained["published"]) == (None, "full-000002")
+
+
+def test_a_job_that_publishes_shrunk_updates_hands_over_its_output_only(
+    job, arrive, go_on, command, tmp_path
+):
+    job["follow"]["shrink"] = {"dtype": "fp16"}
+    arrive(1)
+    arrive(2)
+    run_job(job)
+    arrive(3)
+    with pytest.raises(InputError, match="delta-000001 is shrunk for serving"):
+        go_on("run/published/delta-000001", "train.init_only=tables")
+    assert fates(go_on()) == [("day=3", "full-000002")]
+    served, row = Predictor(tmp_path / "run/published/delta-000001"), {"x": 1, "site": 1, "day": 3}
+    served.update(tmp_path / "next/published/full-000002")
+    command("shrink", tmp_path / "next", "-o", tmp_path / "small", "--dtype", "fp16")
+    assert served.predict(row) == Predictor(tmp_path / "small").predict(row)

@@ -191,3 +191,15 @@ def test_tables_that_cannot_be_taken_are_refused(day):
     ]:
         with pytest.raises(InputError, match=message):
             day("tuesday", slots, "train.init_only=tables", override)
+
+
+@pytest.mark.parametrize("origin", ["small", "small/tables"])
+@pytest.mark.parametrize("only", ["tables", "null"])
+def test_a_shrunk_origin_is_refused_before_any_work(train, clicks, command, tmp_path, origin, only):
+    train()
+    command("shrink", tmp_path / "run", "-o", tmp_path / "small")
+    settings = f"train.init_from={tmp_path / origin}", f"train.init_only={only}"
+    for name in "check", "train":
+        with pytest.raises(InputError, match=f"train.init_from: .*{origin} is shrunk for serving"):
+            command(name, clicks, f"output={tmp_path / 'next'}", *settings)
+    assert not (tmp_path / "next").exists()
