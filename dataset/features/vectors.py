@@ -18,7 +18,7 @@ from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError
 
 _KEY, _VECTOR = "key", "vector"
-#: pandas saves the row numbers of a filtered frame under this name.
+#: pandas saves an index that has no name under this one, as it does a filtered frame's row numbers.
 _PANDAS_INDEX = "__index_level_0__"
 _NAMES_SHOWN = 8
 
@@ -29,7 +29,7 @@ class Vectors:
     def __init__(self, place: str, width: int, key_names: Collection[str]) -> None:
         """Of several columns that could hold the keys, the one among `key_names` does."""
         self.files = list_files(place)
-        self._specs = [_spec_of(file, width, {_KEY, "value", *key_names}) for file in self.files]
+        self._specs = [_spec_of(file, width, {_KEY, *key_names}) for file in self.files]
         keys, digests = [np.empty(0, np.uint64)], (hashlib.sha256(), hashlib.sha256())
         for own, rows in self.parts():
             keys.append(own)
@@ -96,6 +96,11 @@ def _spec_of(file: File, width: int, key_names: Collection[str]) -> DataSpec:
         raise InputError(
             f"{file.path}: one column must hold the values or keys, and {found}; keep only that"
             f" one beside {_shown(vectors)}"
+        )
+    if keys == [_PANDAS_INDEX] and pa.types.is_integer(schema.field(_PANDAS_INDEX).type):
+        raise InputError(
+            f"{file.path}: beside {_shown(vectors)} it has only an index with no name, which may be"
+            " row numbers; if those are the values, save it after `rename_axis('key')`"
         )
     slots = Slot(_KEY, "sparse", column=keys[0]), Slot(_VECTOR, "dense", width, column=vectors[0])
     return DataSpec.model_construct(format="parquet", slots=slots)

@@ -184,6 +184,8 @@ TWO = NAMES[:2]
         ),
         ({"a": TWO, "b": TWO, "v": [GOOD] * 2}, "could be any of 'a', 'b'"),
         ({"key": TWO, "item": TWO, "v": [GOOD] * 2}, "could be any of 'key', 'item'"),
+        ({"sku": TWO, "value": [2, 4], "v": [GOOD] * 2}, "could be any of 'sku', 'value'"),
+        ({"__index_level_0__": [2, 4], "v": [GOOD] * 2}, "may be row numbers.*rename_axis"),
         ({"v": [GOOD] * 2}, "values or keys, and there is none"),
         ({"k": TWO, "v": [GOOD] * 2, "w": [GOOD] * 2}, "lists of numbers, and it has 'v', 'w'"),
         ({"k": TWO, "e0": [1.0, 2.0]}, "lists of numbers, and none of 'k', 'e0' does"),
