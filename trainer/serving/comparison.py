@@ -33,7 +33,8 @@ class Comparison:
     ) -> None:
         if len(models) < 2:
             raise InputError("give at least two models, and then --data and the files")
-        self._names = list(models)
+        # A file that is named twice would pass for new rows, and narrow the intervals.
+        self._names, files = list(models), list(dict.fromkeys(files))
         self._models = [Scoring(model, files, max_bad_lines, pipe_command) for model in models]
         #: For each label that is compared, its name in each model.
         self._labels = self._shared_labels()

@@ -130,3 +130,16 @@ def test_mistakes(train, blind, shop, compare):
     }.items():
         with pytest.raises(InputError, match=message):
             compare(*words)
+
+
+def test_a_file_that_is_named_twice_counts_once(blind, model, shop, compare):
+    once = compare(blind, model, "--data", shop.file)
+    assert compare(blind, model, "--data", shop.file, shop.file) == once
+
+
+def test_a_shrunk_model_compares_with_its_original(model, shop, command, compare, tmp_path):
+    for dtype in "fp32", "fp16":
+        command("shrink", model, "-o", tmp_path / dtype, "--dtype", dtype)
+    report = compare(model, tmp_path / "fp32", tmp_path / "fp16", "--data", shop.file)
+    _, same, rounded = report["labels"]["click"]["logloss"]
+    assert same["interval"] == [0, 0] and 0 < max(map(abs, rounded["interval"])) < 1e-4
