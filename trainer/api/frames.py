@@ -28,6 +28,8 @@ def take_frames(job: dict[str, Any]) -> dict[str, Any]:
     for key in given.keys() - frames.keys():
         if hasattr(given[key], "collect"):
             raise InputError(f"data.{key}: a lazy frame has no rows yet; collect it first")
+        if isinstance(given[key], list) and any(map(is_frame, given[key])):
+            raise InputError(f"data.{key}: give one data frame, not a list; concatenate them")
     if frames and data.setdefault("format", "parquet") != "parquet":
         raise InputError(
             f"data.format: a data frame is read as Parquet, not as {data['format']}; set it to"

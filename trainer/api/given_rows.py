@@ -73,12 +73,18 @@ class GivenRows:
             raise InputError(f"slot {raw.name}: arrays would bypass its {raw.transform}; {remedy}")
         if cross := next((slot for slot in needed if slot.cross), None):
             raise InputError(f"slot {cross.name}: arrays are not crossed; {remedy}")
-        keys = {
-            slot.name: self._keys_of(slot, given[slot.name])
-            for slot in self._layout.sparse
-            if _holds_text(given.get(slot.name))
-        }
-        return batch_of_columns(Layout(needed), {**given, **keys})
+        columns = dict(given)
+        for slot in self._layout.sparse:
+            if _holds_text(given.get(slot.name)):
+                columns[slot.name] = self._keys_of(slot, given[slot.name])
+            elif slot.beside and slot.beside in columns:
+                columns.setdefault(slot.name, columns[slot.beside])
+            if slot.weights and slot.weight_list.name not in given:
+                if slot.weights not in given:
+                    owner = slot.beside or slot.name
+                    raise InputError(f"a batch lacks {slot.weights}, a number for each of {owner}")
+                columns[slot.weight_list.name] = given[slot.weights]
+        return batch_of_columns(Layout(needed), columns)
 
     def _keys_of(self, slot: Slot, texts: Any) -> Any:
         bare = (Slot(slot.name, "sparse", separator=slot.separator),)
@@ -103,9 +109,10 @@ def _is_dicts(rows: Any) -> bool:
 def _holds_text(column: Any) -> bool:
     """An array of numbers is not looked through."""
     if hasattr(column, "__array__") and (column := np.asarray(column)).dtype.kind != "O":
-        return bool(column.dtype.kind == "U")
+        return bool(column.dtype.kind in "US")
     return isinstance(column, LISTS) and any(
-        isinstance(row, str) or (isinstance(row, LISTS) and _holds_text(row)) for row in column
+        isinstance(row, str | bytes) or (isinstance(row, LISTS) and _holds_text(row))
+        for row in column
     )
 
 

@@ -47,6 +47,7 @@ from slotrain.trainer.network.optimizer import Optimizer, Schedule
 from slotrain.trainer.network.saved import Description, SavedModel, begin_model
 from slotrain.trainer.network.training import Training
 from slotrain.trainer.nn.trace import trace
+from slotrain.trainer.ops.key_groups import compares_rows
 from slotrain.trainer.worker.devices import local_parameters
 from slotrain.trainer.worker.process import WorkerProcess
 from slotrain.trainer.worker.replica import Recipe
@@ -145,6 +146,8 @@ class Trainer:
         self._described, self._layout, self._training = described, layout, training
         self._places, self._graph = places_of(places), (graph := described.graph)
         self._scored = by_score_name(layout.labels, graph.logits)
+        if len(self._places) > 1 and (loss := compares_rows(graph)):
+            log.warning("%s compares only each place's part of a step; one place sees all", loss)
         gpus = enumerate(map(gpu_of, self._places))
         recipe = Recipe(
             graph,

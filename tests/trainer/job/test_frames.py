@@ -141,6 +141,7 @@ def test_frames_on_a_cluster_and_at_a_url(job, tmp_path, ray_cluster, s3):
     [
         ({"data.format": "csv"}, "data.format: a data frame is read as Parquet"),
         ({"data.train": pl.from_arrow(TRAIN).lazy()}, "data.train: .* collect it first"),
+        ({"data.train": [TRAIN, VALID]}, "data.train: give one data frame, not a list"),
         ({"follow": {}}, "follow watches a folder"),
         ({"data.valid": VALID[:0]}, "data.valid: the data frame has no rows"),
         ({"data.train": TRAIN.rename_columns({"city": "cty"})}, "no column 'city'; .* mean cty"),

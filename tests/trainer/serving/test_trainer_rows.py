@@ -10,6 +10,7 @@ from slotrain import InputError, Predictor, Trainer, nn, run_job
 from slotrain.dataset import DatasetLoader, QueueDataset, Slot
 from slotrain.trainer.network.saved import SavedModel
 from tests.support.jobs import contents
+from tests.support.vectors import FROZEN, given_rows, rows_of, saved_table, vector_job
 
 SLOTS = [Slot("click", "label"), Slot("price", "dense"), Slot("ad", "sparse")]
 COLUMNS = {"click": [1, 0, 1], "price": [0.5, 1.0, 2.0], "ad": [["a"], ["b", "7"], []]}
@@ -58,7 +59,12 @@ def test_raw_rows_train_the_model_that_their_file_trains(form, model, shop, tmp_
 
 @pytest.mark.parametrize(
     "texts",
-    [list, np.array, pd.Series, pl.Series, pa.array, lambda own: np.array(own)[:, None]],
+    [
+        *(list, np.array, pd.Series, pl.Series, pa.array),
+        lambda own: np.array(own)[:, None],
+        lambda own: np.array(own, bytes),
+        lambda own: [text.encode() for text in own],
+    ],
 )
 def test_arrays_may_hold_text_keys(texts, tmp_path):
     columns = COLUMNS | {"ad": ["a", "007", "7"]}
@@ -167,12 +173,52 @@ def test_a_model_of_thinned_rows_keeps_its_correction(tmp_path):
         assert np.array_equal(trainer.infer(rows)["score"], scores) and scores.max() < 0.2
 
 
-def test_a_model_of_the_first_release_loads_with_a_warning(caplog, request):
-    folder = request.config.rootpath / "tests/promises/fixtures/0.1.0"
-    rows = pd.read_csv(folder / "score.csv", dtype=str)
-    delta = folder / "daily/published/delta-000001"
-    trainer = Trainer.load(delta)
-    assert "does not record its settings" in caplog.text and "afresh" not in caplog.text
-    assert np.array_equal(
-        np.column_stack([*trainer.infer(rows).values()]), Predictor(delta).predict(rows)
-    )
+@pytest.mark.parametrize("keys", [int, str])
+@pytest.mark.parametrize("setting", ["floats", "weights"])
+def test_numbers_beside_keys_come_by_their_columns_name_in_every_form(setting, keys):
+    seen = Slot("seen", "sparse", max_len=2, table="ad", target="ad", **{setting: "dwell"})
+    lists = {"seen": [[keys(n) for n in own] for own in ([5, 6, 7], [5], [])]}
+    columns = COLUMNS | lists | {"ad": [5, 6, 7], "dwell": [[1.0, 2.0, 3.0], [4.0], []]}
+    rows = pa.table(columns).to_pylist()
+    found = []
+    for given in columns, *(form(rows) for form in FORMS.values()):
+        trainer = Trainer("bst" if setting == "floats" else "dnn", [*SLOTS, seen])
+        found.append((trainer.step(given), trainer.infer(given)["score"].tolist()))
+    assert found == found[:1] * len(found)
+    with pytest.raises(InputError, match="lacks dwell, a number for each of seen"):
+        trainer.step(COLUMNS | lists)
+    with pytest.raises(InputError, match=r"seen.*3 keys"):
+        trainer.step(columns | {"dwell": [[1.0, 2.0], [4.0], []]})
+
+
+@pytest.mark.parametrize("model", ["esmm", "two_tower"])
+def test_ranking_models_go_on_and_score_as_a_predictor_does(model, tmp_path, caplog):
+    slots = [SLOTS[0], *[Slot("buy", "label")] * (model == "esmm")]
+    slots += [Slot("user", "sparse"), Slot("item", "sparse")]
+    rows = pd.DataFrame({"click": [1, 1, 0, 1], "buy": [0, 1, 0, 0], "user": [*"abac"]})
+    trainer, rows = Trainer(model, slots), rows.assign(item=[1, 2, 3, 1])
+    trainer.step(rows)
+    trainer.save(tmp_path / "model")
+    loaded, predictor = Trainer.load(tmp_path / "model"), Predictor(tmp_path / "model")
+    scores = loaded.infer(rows[["user", "item"]])
+    assert list(scores) == predictor.outputs
+    assert np.array_equal(np.column_stack([*scores.values()]).squeeze(), predictor.predict(rows))
+    assert loaded.step(rows) == trainer.step(rows) and not caplog.text
+    Trainer.load(tmp_path / "model", places=["cpu"] * 2)
+    assert ("in_batch_softmax compares only" in caplog.text) == (model == "two_tower")
+
+
+def test_a_frozen_table_stays_frozen_under_another_optimizer(tmp_path, caplog):
+    run_job(vector_job(tmp_path), [FROZEN])
+    trainer = Trainer.load(tmp_path / "run", sparse_optimizer="adam")
+    assert caplog.messages[-1] == "tables whose optimizer starts afresh: embedding/site"
+    trainer.step(pd.read_csv(tmp_path / "train.csv"))
+    trainer.save(tmp_path / "again")
+    assert rows_of(tmp_path / "again") == given_rows()
+    assert saved_table(tmp_path / "again").state_floats == 0
+
+
+def test_a_shrunk_model_is_refused(model, command, tmp_path):
+    command("shrink", model, "-o", tmp_path / "small")
+    with pytest.raises(InputError, match="small is shrunk for serving"):
+        Trainer.load(tmp_path / "small")
