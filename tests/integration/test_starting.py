@@ -9,7 +9,15 @@ from slotrain import run_job
 from slotrain.trainer.config.loading import load_job
 from slotrain.trainer.job.run import run
 from tests.support.jobs import pids, read_json, wait_until
-from tests.support.vectors import FROZEN, OWN, given_rows, rows_of, tensors_of, vector_job
+from tests.support.vectors import (
+    FROZEN,
+    OWN,
+    given_rows,
+    rows_of,
+    saved_table,
+    tensors_of,
+    vector_job,
+)
 
 long = pytest.mark.long
 
@@ -60,3 +68,26 @@ def test_frozen_rows_stay_in_async_mode(ray_cluster, job, tmp_path, processes):
     summary = run_job(job, [FROZEN, cluster, "train.mode=async", "train.epochs=8"])
     assert rows_of(tmp_path / "run/model") == given_rows()
     assert summary["valid"]["auc"] > 0.9
+
+
+class CrashError(Exception):
+    pass
+
+
+@long
+def test_frozen_rows_stay_without_state_when_other_servers_resume(
+    ray_cluster, job, tmp_path, caplog
+):
+    def crash(status):
+        if status["checkpoint_step"]:
+            raise CrashError
+
+    settings = [FROZEN, "checkpoint.every_steps=10", "train.sparse_optimizer=adam"]
+    run_job(job, [*settings, f"output={tmp_path / 'local'}"])
+    with pytest.raises(CrashError):
+        run(load_job(job, [*settings, "cluster={servers: 2}"]), False, crash)
+    run_job(job, [*settings, "cluster={servers: 1}"])
+    assert "going on from the checkpoint" in caplog.text
+    assert tensors_of(tmp_path / "run/model") == tensors_of(tmp_path / "local/model")
+    assert rows_of(tmp_path / "run/model") == given_rows()
+    assert saved_table(tmp_path / "run/model").state_floats == 0

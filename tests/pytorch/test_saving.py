@@ -91,6 +91,16 @@ def test_a_jobs_tables_load(train, tmp_path):
     assert bag.stats()["embedding/C1"].keys == summary["tables"]["embedding/C1"]["keys"] > 0
 
 
+def test_loaded_rows_can_be_frozen(tmp_path):
+    bag, keys = EmbeddingBag(4), torch.tensor([[1], [2]])
+    bag(keys[:1]).sum().backward()
+    bag.save(tmp_path / "rows")
+    frozen = EmbeddingBag(4, settings={"frozen": True})
+    frozen.load(tmp_path / "rows")
+    frozen(keys).sum().backward()
+    assert torch.equal(frozen(keys), bag.eval()(keys))
+
+
 def test_servers_keep_the_rows_and_serve_one_trainer(start_servers, monkeypatch):
     monkeypatch.setenv("SLOTRAIN_TOKEN", "secret")
     servers = start_servers(2, token="secret")
