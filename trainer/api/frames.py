@@ -28,7 +28,7 @@ def take_frames(job: dict[str, Any]) -> dict[str, Any]:
     for key in given.keys() - frames.keys():
         if hasattr(given[key], "collect"):
             raise InputError(f"data.{key}: a lazy frame has no rows yet; collect it first")
-        if isinstance(given[key], list) and any(map(is_frame, given[key])):
+        if isinstance(own := given[key], list) and any(map(is_frame, own)):
             raise InputError(f"data.{key}: give one data frame, not a list; concatenate them")
     if frames and data.setdefault("format", "parquet") != "parquet":
         raise InputError(
