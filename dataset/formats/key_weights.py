@@ -56,14 +56,14 @@ def _paired(
     A row gives one for each key, or else one for each place of a list that has gaps or padding.
     """
     weights, starts = _floats(read_weights, cells, rejections)
-    given = np.diff(starts)
+    given, noun = np.diff(starts), "number" if slot.beside else "weight"
     if (uneven := given != counts).any():
         marks, bounds = _floats(read_kept, cells, rejections)
         is_placed = uneven & (given == np.diff(bounds))
         is_placed[list(rejections)] = False
         for row in np.flatnonzero(uneven & ~is_placed & (counts > 0)).tolist():
             has = f"it has {counted(counts[row], 'key')}, but {slot.weights} has"
-            cause = f"{has} {counted(given[row], 'weight')}"
+            cause = f"{has} {counted(given[row], noun)}"
             rejections.setdefault(row, Rejection(slot.name, cause))
         is_used = np.repeat(~uneven, given)
         is_used[np.repeat(is_placed, given)] = marks[np.repeat(is_placed, np.diff(bounds))] == 1
@@ -74,6 +74,6 @@ def _paired(
     rows, firsts = np.unique(np.searchsorted(starts, bad, "right") - 1, return_index=True)
     for row, weight in zip(rows.tolist(), weights[bad[firsts]], strict=True):
         fault = "missing" if np.isnan(weight) else "infinite, or too large for a 32-bit float"
-        cause = f"a key's weight in {slot.weights} is {fault}"
+        cause = f"a key's {noun} in {slot.weights} is {fault}"
         rejections.setdefault(row, Rejection(slot.name, cause))
     return np.asarray(weights)

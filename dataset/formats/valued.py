@@ -149,6 +149,11 @@ class ValuedFormat(NamedFormat):
             raise ValueError(f"the {spec.format} format has no use for `padding_key`")
         inputs = [slot.column if isinstance(slot.column, str) else slot.name for slot in spec.slots]
         for slot in spec.slots:
+            if slot.beside:
+                raise ValueError(
+                    f"slot {slot.beside}: {spec.format} has no columns for `floats`; a feature's"
+                    " one value can be read as its `weights`"
+                )
             if slot.separator and not spells_keys(slot):
                 raise ValueError(f"slot {slot.name}: {spec.format} has no use for a `separator`")
             if slot.weights in inputs:

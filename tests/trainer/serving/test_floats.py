@@ -1,19 +1,17 @@
 """Floats beside a history, from a file to every way of scoring."""
 
 import csv
-import json
 import runpy
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from slotrain import InputError, Predictor, Trainer, run_job
 from slotrain.dataset import DatasetLoader, QueueDataset, Slot
 from slotrain.trainer import nn
 from slotrain.trainer.export.folder import export_model
+from tests.support.tables import write_records
 
 Export = runpy.run_path(str(Path(__file__).parents[3] / "docs/score_export.py"))["Export"]
 SEEN = {"name": "seen", "kind": "sparse", "max_len": 2, "floats": ["dwell", "age"]}
@@ -23,14 +21,20 @@ ROWS = [
     {"y": 0, "seen": [0, 6], "dwell": [1.0, 0.5], "age": [3.0]},
     {"y": 1, "seen": [0], "dwell": [0.0], "age": [0.0]},
 ]
+RECORDS = "jsonl", "parquet", "orc", "arrow", "tfrecord"
+TOKENS = {"slot_value": "{0}:{1}", "value_slot": "{1}:{0}"}
+FORMATS = "csv", "multislot", *RECORDS, *TOKENS
 
 
 def write(path, rows):
-    if path.suffix == ".parquet":
-        pq.write_table(pa.Table.from_pylist(rows), path)
-    elif path.suffix == ".jsonl":
-        path.write_text("\n".join(map(json.dumps, rows)))
-    elif path.suffix == ".csv":
+    if (form := path.suffix[1:]) in RECORDS:
+        write_records(form, rows, path)
+    elif form in TOKENS:
+        lines = (
+            [TOKENS[form].format(k, one) for k in row for one in np.ravel(row[k])] for row in rows
+        )
+        path.write_text("\n".join(map(" ".join, lines)))
+    elif form == "csv":
         with path.open("w") as stream:
             csv.writer(stream).writerows([rows[0], *map(dict.values, as_text(rows))])
     else:
@@ -50,14 +54,19 @@ def fetched(x):
     return nn.fc(x.embed("e", 2).named("embedded").flatten(), 1)
 
 
-@pytest.mark.parametrize("form", ["csv", "jsonl", "parquet", "multislot"])
-@pytest.mark.parametrize("keep", ["first", "last"])
-def test_floats_follow_their_keys_through_padding_and_the_cut(form, keep, tmp_path):
+def dataset_of(rows, form, folder, keep="last"):
     slots = [Slot("y", "label"), Slot(**SEEN, keep=keep, separator="|" if form == "csv" else None)]
     slots += [Slot("dwell", "skip"), Slot("age", "skip")] * (form == "multislot")
     dataset = QueueDataset()
     dataset.init(batch_size=9, use_var=slots, format=form, padding_key=0)
-    dataset.set_filelist([write(tmp_path / f"rows.{form}", ROWS)])
+    dataset.set_filelist([write(folder / f"rows.{form}", rows)])
+    return dataset
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("keep", ["first", "last"])
+def test_floats_follow_their_keys_through_padding_and_the_cut(form, keep, tmp_path):
+    dataset = dataset_of(ROWS, form, tmp_path, keep)
     (step,) = DatasetLoader(dataset, drop_last=False)
     found = Trainer(fetched, dataset).infer(step, ["dwell", "age", "embedded"])
     dwell, age = ([1, 2], [9, 8]) if keep == "first" else ([2, 3], [8, 7])
@@ -98,13 +107,27 @@ def test_bst_learns_from_floats_and_scores_alike_everywhere(shop, tmp_path):
     np.testing.assert_allclose(Export(tmp_path / "out").score(as_text(rows)), expected, 0, 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("dwell", "cause"),
-    [([1.0], "3 keys, but dwell has 1"), ([1.0, np.inf, 2.0], "in dwell is infinite")],
-)
-def test_floats_that_do_not_match_their_keys_make_a_bad_line(dwell, cause, tmp_path):
-    with pytest.raises(InputError, match=f"rows.csv.*{cause}"):
-        run_job(job_for([ROWS[0] | {"item": 1, "dwell": dwell}], tmp_path))
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("count", [2, 4])
+def test_too_few_or_too_many_floats_make_a_bad_line(form, count, tmp_path):
+    dataset = dataset_of([ROWS[1], ROWS[0] | {"dwell": [1.0] * count}], form, tmp_path)
+    with pytest.raises(
+        InputError, match=f"{form}, \\w+ [23], .*3 keys, but dwell has {count} numb"
+    ):
+        list(DatasetLoader(dataset, drop_last=False))
+
+
+def test_an_infinite_float_makes_a_bad_line(tmp_path):
+    with pytest.raises(InputError, match=r"rows.csv.*a key's number in dwell is infinite"):
+        run_job(job_for([ROWS[0] | {"item": 1, "dwell": [1.0, np.inf, 2.0]}], tmp_path))
+
+
+@pytest.mark.parametrize("form", ["libsvm", "libffm", "vw"])
+@pytest.mark.parametrize("weights", [None, "values"])
+def test_a_features_one_value_is_not_taken_for_each_of_its_floats(form, weights):
+    slots = [Slot("y", "label"), Slot(**SEEN, weights=weights)]
+    with pytest.raises(InputError, match=f"slot seen: {form} has no columns for `floats`"):
+        QueueDataset().init(batch_size=9, use_var=slots, format=form)
 
 
 @pytest.mark.parametrize(
