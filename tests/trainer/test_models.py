@@ -160,6 +160,15 @@ WRONG_RESULTS = [
     ("nn.Output(nn.fc(x.dense, 1))", "must be one number"),
     ("nn.fc(x['click'], 1)", "the input click, a label that prediction will not have"),
     ("x.dense.mean()", "nothing can learn"),
+    ("nn.stop_gradient(nn.fc(x.dense, 1))", "nothing can learn"),
+    (
+        "(a := nn.fc(x.dense, 1)) + nn.pairwise_loss(x, a, 'user', labels=x.dense[:, 0])",
+        "the logits depend on pairwise_loss, which only the loss may do",
+    ),
+    (
+        "((a := nn.fc(x.dense, 2)) * nn.in_batch_softmax(x, a, a, 'item')).named('own').mean()",
+        "own depends on in_batch_softmax",
+    ),
 ]
 
 

@@ -13,9 +13,10 @@ from slotrain.dataset.slots import Slot
 from slotrain.errors import suggest
 from slotrain.trainer.graph.graph import Graph
 from slotrain.trainer.nn.inputs import Inputs
-from slotrain.trainer.ops.columns import ReadSlots, Reshape
+from slotrain.trainer.ops.columns import ReadSlots, Reshape, StopGradient
 from slotrain.trainer.ops.functions import concat, exp, where
 from slotrain.trainer.ops.functions import log as logarithm
+from slotrain.trainer.ops.key_groups import ComparesRows
 from slotrain.trainer.ops.logistic_loss import LogisticLoss, logistic_loss
 from slotrain.trainer.ops.lookup import Lookup
 from slotrain.trainer.ops.parameter import ReadParameter
@@ -85,10 +86,11 @@ def attach_heads(graph: Graph, x: Inputs, result: object, negatives_kept: float 
             )
     graph.loss = index_of(loss)
     _refuse_probabilities(graph, x)
+    _refuse_compared_rows(graph)
     if node_of(loss).per_row or math.prod(loss.shape) != 1:
         raise ModelError(f"the loss must be one number, but has the shape {loss}; take its mean()")
     if not _learns(graph, graph.loss):
-        raise ModelError("the loss depends on no parameter and no embedding, so nothing can learn")
+        raise ModelError("the loss's gradient reaches no parameter or embedding: nothing can learn")
 
 
 def _through_first(
@@ -123,6 +125,16 @@ def _refuse_probabilities(graph: Graph, x: Inputs) -> None:
             raise ModelError(
                 "losses and scores take logits, not probabilities; drop the last sigmoid or softmax"
             )
+
+
+def _refuse_compared_rows(graph: Graph) -> None:
+    """A request's rows are no training step, and it need not have the slot that groups them."""
+    served = {"the logits depend": list(graph.logits.values())}
+    served |= {f"{name} depends": [i] for name, i in graph.names.items() if graph.nodes[i].per_row}
+    for subject, outputs in served.items():
+        for index in graph.needed_for(outputs):
+            if isinstance(op := graph.nodes[index].op, ComparesRows):
+                raise ModelError(f"{subject} on {op}, which only the loss may do")
 
 
 def _by_label(x: Inputs, result: object) -> dict[str, Tensor]:
@@ -163,9 +175,13 @@ def _loss(x: Inputs, label: Slot, logits: Tensor, negatives_kept: float) -> Tens
 
 
 def _learns(graph: Graph, loss: int) -> bool:
-    ops = (graph.nodes[index].op for index in graph.needed_for([loss]))
-    return any(
-        graph.parameters[op.name].trained if isinstance(op, ReadParameter) else op.slots
-        for op in ops
-        if isinstance(op, ReadParameter | Lookup)
-    )
+    learns: list[bool] = []
+    for node in graph.nodes:
+        match node.op:
+            case ReadParameter(name=name):
+                learns.append(graph.parameters[name].trained)
+            case Lookup(slots=slots):
+                learns.append(bool(slots))
+            case op:
+                learns.append(op != StopGradient() and any(learns[at] for at in node.inputs))
+    return learns[loss]

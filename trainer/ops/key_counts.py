@@ -96,9 +96,6 @@ def read_counts(
 class KeyCounts(Op):
     slot: str
 
-    def __str__(self) -> str:
-        return "in_batch_softmax"
-
     def emit(self, plan: Draft, out: Value, inputs: Sequence[Value]) -> None:
         counts, seen, weights = (value.data for value in inputs)
         if plan.training:

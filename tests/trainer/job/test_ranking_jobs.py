@@ -10,6 +10,7 @@ import pytest
 
 from slotrain import InputError, Predictor, run_job
 from slotrain.trainer.config.loading import load_job
+from slotrain.trainer.job.run import run
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.network.saved import DENSE
 from slotrain.trainer.worker.compiled import CompiledPipeline
@@ -27,13 +28,6 @@ from slotrain import nn
 def pairs(x):
     scores = x.embed("e", 1, ["item"]).flatten()
     return nn.Output(nn.pairwise_loss(x, scores, "user"), {"click": scores})
-
-def scored_by_others(x, loss):
-    a, b = x.embed("e", 2, ["user"]).flatten(), x.embed("e", 2, ["item"]).flatten()
-    ones = a[:, 0] * 0 + 1
-    if loss == "pairwise_loss":
-        return {"click": a[:, 0] + nn.pairwise_loss(x, a[:, 0], "user", labels=ones)}
-    return {"click": a[:, 0] + nn.in_batch_softmax(x, a, b, "item", labels=ones)}
 """
 
 
@@ -109,6 +103,22 @@ def test_compiled_steps_compare_the_keys_of_their_own_rows(job, tmp_path, monkey
     assert contents(tmp_path / "plain/model") == contents(tmp_path / "run/model")
 
 
+@pytest.mark.parametrize(("workers", "log_q"), [(1, True), (2, False)])
+def test_resumed_towers_are_those_of_an_undisturbed_run(job, tmp_path, workers, log_q):
+    settings = [f"train.workers={workers}", f"model.log_q={log_q}", "checkpoint.every_steps=20"]
+    run_job(job, [*settings, f"output={tmp_path / 'undisturbed'}"])
+
+    def crash(status):
+        if status["state"] == "training" and status["step"] >= 30:
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        run(load_job(job, settings), False, crash)
+    assert list((tmp_path / "run/checkpoints").iterdir())
+    run_job(job, settings)
+    assert contents(tmp_path / "run/model") == contents(tmp_path / "undisturbed/model")
+
+
 @pytest.mark.parametrize("log_q", [True, False])
 def test_log_q_keeps_popular_items_on_top(job, tmp_path, log_q):
     """Odd items get 3 times the clicks, and so are 3 times as often a negative."""
@@ -131,14 +141,6 @@ def test_pairs_are_found_in_a_slot_that_has_no_table(job, tmp_path, caplog):
     assert "data.shuffle" not in caplog.text
     Setup(load_job(job, settings))
     assert "pairwise_loss pairs the rows of one user only within a step" in caplog.text
-
-
-@pytest.mark.parametrize("loss", ["in_batch_softmax", "pairwise_loss"])
-def test_scores_that_depend_on_other_rows_are_not_exported(job, tmp_path, command, loss):
-    model = f"model={{name: '{tmp_path}/own.py:scored_by_others', loss: {loss}}}"
-    run_job(job, [model, "train.max_steps=1"])
-    with pytest.raises(InputError, match=f"cannot be exported: its scores depend on {loss}"):
-        command("export", job["output"], "-o", tmp_path / "out")
 
 
 def test_two_towers_are_served_apart_exported_and_trained_on(job, tmp_path, command):

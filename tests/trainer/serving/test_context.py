@@ -14,6 +14,7 @@ from slotrain.trainer.graph.graph import Op
 from slotrain.trainer.ops.packed_fc import PackedFc
 
 OWN_MODELS = """
+import numpy as np
 from slotrain import nn
 
 def tangled(x):
@@ -26,8 +27,19 @@ def tangled(x):
 def over_rows(x):
     v = x.embed("embedding", 4).flatten()
     return nn.fc(v, 1) + 0.01 * x["views"].sum() + x["price"].mean() + v.max(axis=0).sum()
+
+def transformer(x):
+    v, (seen, mask) = x.embed("embedding", 4), x.sequence("embedding", 4, "seen")
+    seen = nn.self_attention(nn.layer_norm(seen + np.eye(3, 4)), mask, heads=2)
+    square = nn.parameter("square", (4, 4))
+    pairs = nn.gelu(seen @ (square @ nn.transpose(square)) @ nn.transpose(v))
+    mixed = np.ones((2, v.shape[1])) / 9 @ nn.self_attention(nn.stop_gradient(v))
+    parts = pairs.flatten(), mixed.flatten(), nn.stop_gradient(x.dense), x.dense @ np.eye(4)
+    return nn.fc(nn.fc(nn.concat(*parts), 5, "silu"), 1)
 """
-MODELS = "lr", "dnn", "deepfm", "dcn_v2", "dlrm", "din", "final_mlp", "tangled", "over_rows"
+MODELS = "lr", "dnn", "deepfm", "dcn_v2", "dlrm", "din", "final_mlp", "bst", "wukong", "ple"
+MODELS += "two_tower", "tangled", "over_rows", "transformer"
+TOWERS = "model.user=[city, seen, hour, views]", "model.item=[item, tags, price]"
 FORMS = list, pa.Table.from_pylist, pd.DataFrame, pl.DataFrame
 
 
@@ -42,7 +54,8 @@ def split(rows, names):
 def test_any_context_gives_the_scores_of_the_rows_spelled_out(shop, tmp_path, name):
     (tmp_path / "own.py").write_text(OWN_MODELS)
     function = f"{tmp_path}/own.py:{name}" if f"def {name}" in OWN_MODELS else name
-    run = shop.train(tmp_path / "run", f"model={{name: '{function}'}}", "train.max_steps=8")
+    model = f"model={{name: '{function}'}}", *TOWERS * (name == "two_tower")
+    run = shop.train(tmp_path / "run", *model, "train.max_steps=8")
     predictor, random = Predictor(run), np.random.default_rng(0)
     inputs = predictor.inputs
     halves = [random.choice(inputs, len(inputs) // 2, replace=False) for _ in range(8)]
@@ -189,4 +202,8 @@ def test_all_ops_that_read_slots_are_known():
     others = {"BatchNorm", "Binary", "Concat", "Constant", "DotInteraction", "Dropout", "Fc", "Fm"}
     others |= {"LogisticLoss", "ReadParameter", "Reduce", "Repeat", "Reshape", "ShuffleBatch"}
     others |= {"Softmax", "CrossEntropy", "StepRows", "Take", "Unary"}
-    assert set(Op.registry) == reading | others
+    others |= {"ConstantArray", "Gated", "LayerNorm", "Matmul", "SelfAttention", "StopGradient"}
+    others |= {"Transpose"}
+    # These read keys, but the tracer lets nothing that is served depend on them.
+    losses = {"InBatchSoftmax", "KeyCounts", "PairwiseLoss"}
+    assert set(Op.registry) == reading | others | losses

@@ -97,7 +97,8 @@ def test_the_example_runs_without_slotrain(model, shop, tmp_path, command):
 
 def test_only_losses_and_ops_across_rows_have_no_translation():
     ops = {name for name, op in Op.registry.items() if op not in network._emit.registry}
-    assert ops == {"CrossEntropy", "LogisticLoss", "ShuffleBatch", "StepRows"}
+    ranking = {"InBatchSoftmax", "KeyCounts", "PairwiseLoss"}
+    assert ops == {"CrossEntropy", "LogisticLoss", "ShuffleBatch", "StepRows"} | ranking
 
 
 @pytest.mark.parametrize(
