@@ -12,7 +12,7 @@ from slotrain.trainer.models._arguments import Rate, Size, Sizes
 log = logging.getLogger(__name__)
 
 _Slots: TypeAlias = Annotated[Sequence[str | int], Field(min_length=1)]
-#: Keeps the vector of a row of unknown keys, which may be all zeros, finite.
+#: Keeps the gradient of a tiny vector finite.
 _EPSILON = 1e-12
 
 
@@ -35,7 +35,9 @@ def two_tower(
         keyed = x.embed_flat("embedding", embedding_dim, [s for s in slots if s not in dense])
         features = nn.concat(keyed, *(x[s].flatten() for s in slots if s in dense))
         vector = nn.fc(nn.mlp(features, hidden, batch_norm=batch_norm, dropout=dropout), vector_dim)
-        return vector / nn.sqrt((vector**2).sum(axis=1, keepdims=True) + _EPSILON)
+        squares = (vector**2).sum(axis=1, keepdims=True)
+        # A row without keys starts as zeros. Divided by the epsilon, its gradient would be huge.
+        return vector / nn.sqrt(squares + _EPSILON + (squares == 0))
 
     users = (tower(user_slots) / temperature).named("user_vector")
     items = tower(item_slots).named("item_vector")
