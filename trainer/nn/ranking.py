@@ -5,7 +5,7 @@ import math
 from slotrain.errors import suggest
 from slotrain.trainer.nn.inputs import Inputs
 from slotrain.trainer.ops.binary import Constant
-from slotrain.trainer.ops.functions import log
+from slotrain.trainer.ops.functions import log, stop_gradient
 from slotrain.trainer.ops.in_batch_softmax import InBatchSoftmax
 from slotrain.trainer.ops.key_counts import key_counts
 from slotrain.trainer.ops.pairwise_loss import PairwiseLoss
@@ -44,7 +44,7 @@ def in_batch_softmax(
     shifts = (weights == 0) * -_LEFT_OUT
     if log_q is not False:
         shifts -= log(key_counts(slot, weights)) if log_q is True else _column(log_q, name, "log_q")
-    losses = apply(InBatchSoftmax(slot), [queries, items, shifts], ()) * weights
+    losses = apply(InBatchSoftmax(slot), [queries, items, stop_gradient(shifts)], ()) * weights
     return (losses * _labels(x, labels, name)).mean()
 
 

@@ -177,7 +177,6 @@ class InBatchSoftmax(ComparesRows):
             plan.scratch("matmul", SCRATCH_FLOATS),
         )
         plan.call(in_batch_losses, out.data, *operands, *room)
-        out.trained = queries.trained or items.trained
 
         def backward(gradient: Buffer) -> None:
             targets = plan.gradient_for(queries), plan.gradient_for(items)

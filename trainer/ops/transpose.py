@@ -48,6 +48,8 @@ class Transpose(Op):
 def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """Put the axes in this order, or else swap the last two. The rows stay the first axis."""
     per_row, rank = node_of(x).per_row, len(x.shape)
+    if rank < 2:
+        raise ModelError(f"transpose needs two axes or more, but got the shape {x}")
     axes = [*range(rank - 2), rank - 1, rank - 2] if axes is None else axes
     is_list = isinstance(axes, Sequence) and all(axis in range(-rank, rank) for axis in axes)
     if not is_list or sorted(wanted := [axis % rank for axis in axes]) != list(range(rank)):

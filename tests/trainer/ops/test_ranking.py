@@ -153,6 +153,10 @@ def test_pairwise_loss_by_its_definition():
         (lambda x: nn.in_batch_softmax(x, x["a"], x["b"], "kye"), "did you mean key"),
         (lambda x: softmax(x, log_q=x["a"]), "one number a row as log_q"),
         (lambda x: softmax(x, log_q=0.5), "expected a tensor"),
+        (
+            lambda x: nn.in_batch_softmax(x, x["a"], x["b"], "key", log_q=nn.fc(x["a"], 1)),
+            "nothing can learn",
+        ),
         (lambda x: nn.pairwise_loss(x, x["click"], "request"), "sparse slot.* its kind is id"),
         (lambda x: nn.pairwise_loss(x, x["a"], "key"), "one number a row as scores"),
     ],

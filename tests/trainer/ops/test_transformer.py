@@ -192,6 +192,7 @@ def test_floats_are_cut_as_their_keys_are(keep):
         (lambda x: nn.transpose(x.embed("e", 2), [1, 0, 2]), "cannot move the rows"),
         (lambda x: nn.transpose(x.embed("e", 2), [1, 2]), "each axis of .* once"),
         (lambda x: nn.transpose(x.embed("e", 2), 1), "a list of each axis"),
+        (lambda x: nn.transpose(x.dense[:, 0]), r"two axes or more, but got the shape \[rows\]"),
         (lambda x: x.dense @ x.dense, "cannot pair or sum rows"),
         (lambda x: np.ones((2, 2)) @ x.dense, "cannot pair or sum rows"),
         (lambda x: x.dense[:, 0] @ np.ones((1, 2)), "cannot pair or sum rows"),
