@@ -22,6 +22,7 @@ from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.network.saved import SavedModel
 from slotrain.trainer.worker.pipeline import ExchangePipeline
 from tests.support.jobs import Running, contents
+from tests.support.models import RANKING, ranking_job
 
 SMALL = "train.max_steps=6", "model.embedding_dim=2", "model.hidden=[8]", "train.batch_size=32"
 ON_GPU = *SMALL, "train.device=gpu", "train.workers=1"
@@ -50,6 +51,13 @@ def test_a_job_trains_as_on_the_cpu_and_says_where_its_tables_are(
     assert "auto, which trains on the CPU" in caplog.text
     assert_alike(train(*ON_GPU, *settings), expected)
     assert choice in caplog.text and "from here on" not in caplog.text
+
+
+@pytest.mark.parametrize("name", RANKING)
+def test_a_ranking_model_trains_as_on_the_cpu(gpu, tmp_path, name):
+    job = ranking_job(name, tmp_path, rows=129)
+    expected = run_job(job, [f"output={tmp_path / 'cpu'}"])
+    assert_alike(run_job(job, ["train.device=gpu", "train.workers=1"]), expected, 1e-4)
 
 
 @pytest.fixture

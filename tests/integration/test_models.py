@@ -9,7 +9,7 @@ import pytest
 from slotrain import run_job
 from slotrain.trainer.serving.inference import Inference
 from slotrain.trainer.serving.score_file import write_scores
-from tests.support.models import GENERAL
+from tests.support.models import GENERAL, ranking_job
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 SLOTS = [
@@ -82,6 +82,19 @@ def test_a_model_trains_saves_and_predicts(name, shop, tmp_path):
 def test_a_cluster_gives_the_same_scores(name, shop, tmp_path, ray_cluster):
     remote = check_model(name, shop, tmp_path / "cluster", {"servers": 1, "readers": 1})
     assert np.array_equal(remote, check_model(name, shop, tmp_path / "local", None))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "workers"), [("two_tower", 1), ("two_tower", 3), ("esmm", 3), ("bst", 3)]
+)
+def test_any_servers_give_the_local_ranking_model(name, workers, tmp_path, ray_cluster):
+    job, files = ranking_job(name, tmp_path), []
+    for cluster in "null", f"{{servers: 2, worker_processes: {min(workers, 2)}}}":
+        run_job(job, [f"train.workers={workers}", f"cluster={cluster}"], fresh=True)
+        saved = (tmp_path / "run/model").rglob("*.safetensors")
+        files.append({file: file.read_bytes() for file in saved})
+    assert len(files[0]) >= 3 and files[0] == files[1]
 
 
 @pytest.mark.parametrize("cluster", [False, pytest.param(True, marks=pytest.mark.long)])

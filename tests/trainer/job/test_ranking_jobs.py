@@ -6,15 +6,18 @@ import numpy as np
 import onnxruntime
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet as pq
 import pytest
 
 from slotrain import InputError, Predictor, run_job
 from slotrain.trainer.config.loading import load_job
 from slotrain.trainer.job.run import run
 from slotrain.trainer.job.setup import Setup
-from slotrain.trainer.network.saved import DENSE
+from slotrain.trainer.network.saved import DENSE, SavedModel
+from slotrain.trainer.worker import process
 from slotrain.trainer.worker.compiled import CompiledPipeline
 from tests.support.jobs import contents, read_json
+from tests.support.models import RANKING, ranking_job
 
 SLOTS = [
     {"name": "click", "kind": "label"},
@@ -52,6 +55,46 @@ def job(tmp_path):
         "train": {"batch_size": 128},
         "eval": {"group_by": "user"},
     }
+
+
+@pytest.mark.parametrize("name", RANKING)
+def test_a_model_learns_in_async_mode(name, tmp_path):
+    settings = "train.mode=async", "train.workers=2", "train.epochs=8"
+    assert run_job(ranking_job(name, tmp_path), settings)["valid"]["auc"] > 0.65
+
+
+@pytest.mark.parametrize("name", RANKING)
+def test_a_step_in_bf16_is_close_to_one_in_fp32(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "has_bf16", lambda: True)
+    job, weights = ranking_job(name, tmp_path), []
+    for steps, precision in (0, "fp32"), (1, "fp32"), (1, "bf16"):
+        train = f"train={{max_steps: {steps}, precision: {precision}, optimizer: {{name: sgd}}}}"
+        run_job(job, [train, "tables.init_range=0.5", "model.hidden=[64]"], fresh=True)
+        saved = SavedModel(job["output"]).weights()
+        learnt = [saved[own] for own in sorted(saved) if not own.startswith("log_q")]
+        weights.append(np.concatenate(learnt, axis=None))
+    start, exact, rounded = weights
+    error, change = (np.linalg.norm(one - exact) for one in (rounded, start))
+    assert 0 < error < 0.05 * change
+
+
+@pytest.mark.parametrize("name", RANKING)
+def test_a_model_is_studied_exported_and_served_with_a_context(name, tmp_path, command):
+    job = ranking_job(name, tmp_path)
+    valid, output, file = run_job(job)["valid"], job["output"], job["data"]["valid"]
+    report = json.loads(command("eval", output, file, "--json", "--importance", "--by", "seen"))
+    assert report["ndcg@10"] == pytest.approx(valid["ndcg@10"])
+    assert report["by"]["distinct"] == 20 and next(iter(report["importance"]["slots"])) == "item"
+    command("export", output, "-o", tmp_path / "out")
+
+    predictor, rows = Predictor(output), pq.read_table(file).to_pylist()
+    assert predictor.predict([], context=rows[0]).size == 0
+    for length, count in (0, 1), (0, 9), (4, 9):
+        user = next(row for row in rows if len(row["seen"]) == length)
+        context = {own: user[own] for own in ("user", "seen", "dwell")}
+        items = [{"item": row["item"], "price": row["price"]} for row in rows[:count]]
+        spelled = predictor.predict([item | context for item in items])
+        np.testing.assert_allclose(predictor.predict(items, context=context), spelled, 0, 1e-6)
 
 
 def test_a_saved_model_is_measured_at_its_own_ranks(job, command, tmp_path):
@@ -132,6 +175,14 @@ def test_log_q_keeps_popular_items_on_top(job, tmp_path, log_q):
     assert lead == pytest.approx(np.log(0.45 / 0.35 / (1 if log_q else 3)), abs=0.2)
     if log_q:
         assert summary["diagnosis"] == []
+
+
+def test_a_row_without_a_user_does_not_throw_its_tower_off(job, tmp_path):
+    """Its vector starts as zeros, which have no direction."""
+    header, *rows = (tmp_path / "train").read_text().splitlines(keepends=True)
+    (tmp_path / "train").write_text("".join([header, "1,0,,3\n", *rows]))
+    run_job(job, ["data.shuffle=false", "train.optimizer={name: sgd, lr: 0.01}"])
+    assert np.abs(SavedModel(job["output"]).weights()["fc_0.bias"]).max() < 1
 
 
 def test_pairs_are_found_in_a_slot_that_has_no_table(job, tmp_path, caplog):

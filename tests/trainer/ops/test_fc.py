@@ -1,6 +1,7 @@
 import itertools
 import subprocess
 import sys
+from pathlib import Path
 
 import llvmlite.binding
 import numba
@@ -23,7 +24,7 @@ AVX2 = "haswell", "+avx,+avx2,+fma"
 needs_avx2 = pytest.mark.skipif(
     not llvmlite.binding.get_host_cpu_features().get("avx2"), reason="needs an x86 with AVX2"
 )
-#: Runs this file's other tests, once it is sure of the lanes and the registers.
+#: Runs a file's other tests, once it is sure of the lanes and the registers.
 NARROWER = """
 import sys, pytest
 from slotrain.trainer.cpu.vectors import LANES, REGISTERS
@@ -86,8 +87,12 @@ def test_layers_of_one_name_share_parameters():
         pytest.param(("x86-64", "+sse2,+neon"), "4 x 32", marks=pytest.mark.long),
     ],
 )
-def test_narrower_vectors(processor, vectors):
-    command = [sys.executable, "-c", NARROWER, __file__, vectors]
+@pytest.mark.parametrize(
+    "name", ["fc", *(pytest.param(n, marks=pytest.mark.long) for n in ("transformer", "ranking"))]
+)
+def test_narrower_vectors(name, processor, vectors):
+    file = Path(__file__).with_name(f"test_{name}.py")
+    command = [sys.executable, "-c", NARROWER, file, vectors]
     result = subprocess.run(command, env=as_processor(*processor), capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr[-2000:]
 
