@@ -55,7 +55,10 @@ def _model_lines(model: dict[str, Any] | None) -> Iterator[str]:
         yield f"pipe_command, which eval and predict run: {model['pipe_command']}"
     yield from (f"builds on: {path}" for path in model["builds_on"])
     for earlier in model["lineage"]:
-        yield f"went on from: {earlier['path']}, after {earlier['steps']:,} steps"
+        if "table" in earlier:
+            yield f"pretrained rows of {earlier['table']}: {earlier['path']}"
+        else:
+            yield f"went on from: {earlier['path']}, after {earlier['steps']:,} steps"
 
     slots = [(slot.pop("name"), slot.pop("kind"), _settings(slot)) for slot in model["slots"]]
     yield from table(("slot", "kind", "settings"), slots)

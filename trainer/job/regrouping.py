@@ -71,7 +71,7 @@ class Regrouping:
             return "the only worker process had records on loan"
         has_statistics = any(not one.trained for one in self._setup.graph.parameters.values())
         if self._is_sync and has_statistics and survivors[0].statistics is None:
-            return "only worker 0 had the running statistics of batch_norm"
+            return "only worker 0 had the running statistics of batch_norm or log_q"
         return None
 
     def _go_on(

@@ -30,6 +30,7 @@ from slotrain.trainer.metrics.metrics import Measuring
 from slotrain.trainer.network.saved import Description
 from slotrain.trainer.network.training import Training
 from slotrain.trainer.nn.trace import trace
+from slotrain.trainer.ops.key_counts import KeyCounts
 from slotrain.trainer.ops.key_groups import compares_rows
 from slotrain.trainer.ops.pairwise_loss import PairwiseLoss
 from slotrain.trainer.output.identity import identity_of
@@ -168,6 +169,11 @@ class Setup:
                 f"{-(-train.batch_size // workers):,}",
                 workers,
             )
+            if any(isinstance(node.op, KeyCounts) for node in self.graph.nodes):
+                log.warning(
+                    "each worker counts its own items for log_q, and a checkpoint keeps worker 0's."
+                    " So a run that resumes or recovers is not bit-identical to one that does not"
+                )
         chosen: dict[str, Any] = {"workers": workers, "device": device}
         if train.mode == "async":
             # Averaging is best for a few workers. More of them add more, and exchange more often.

@@ -293,3 +293,9 @@ def test_deltas_leave_frozen_rows_out(job, tmp_path):
     assert rows_of(delta, "embedding/site") != rows_of(full, "embedding/site")
     (weights,) = delta.glob("tables/weights-*")
     assert weights.stat().st_size < VECTORS.nbytes / 4
+
+
+def test_inspect_names_the_file_of_a_pretrained_table(job, tmp_path, command):
+    run_job(job, [UNTRAINED])
+    printed = command("inspect", tmp_path / "run")
+    assert f"pretrained rows of {TABLE}: " in printed and "went on from" not in printed

@@ -134,6 +134,7 @@ def test_a_worker_sees_whole_steps_or_the_user_is_told(job, setting, workers, is
     setup = Setup(load_job(job, ["train.batch_size=4096", setting]))
     assert setup.resolved(cores=8, workers_before=None).train.workers == workers
     assert ("in_batch_softmax compares only the 1,024 rows" in caplog.text) == is_warned
+    assert ("recovers is not bit-identical" in caplog.text) == is_warned
 
 
 @pytest.mark.parametrize("empty_cells", [False, True])
