@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from slotrain._native import F32, U64
 from slotrain._storage import Folder
 from slotrain.errors import InputError
+from slotrain.pserver.config import FROZEN
 from slotrain.pserver.snapshots import dtypes, files
 from slotrain.pserver.snapshots.manifest import Manifest, SavedTable, Shard, Shrunk
 from slotrain.pserver.table.records import SHOWS, WEIGHTS, HashRange, Records, keys_of
@@ -80,11 +81,13 @@ def write_shard(
     tensors: dict[str, NDArray[Any]] = {}
     owners: dict[bytes, int] = {}
     counts, shares = [], []
-    for number, table in enumerate(_shrunk_table(table, shrunk) for table in tables):
+    for number, whole in enumerate(tables):
+        table = _shrunk_table(whole, shrunk)
         (hashes, cells), removed = source(number, False, hash_range)
         floats = cells.view(np.float32)
         weights, shows = floats[:, WEIGHTS : WEIGHTS + table.width], floats[:, SHOWS]
-        is_rare = shows < np.float64(shrunk.min_shows)
+        # A frozen table counts no shows.
+        is_rare = shows < np.float64(0 if whole.optimizer == FROZEN else shrunk.min_shows)
         if not is_delta and not hash_range.number:
             waiting = source(number, True, hash_range)[0].cells.view(np.float32)[:, SHOWS]
             shares.append(new_share(np.where(is_rare[:, None], 0, weights), shows, waiting))

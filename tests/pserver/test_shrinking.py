@@ -105,6 +105,19 @@ def test_min_shows_keeps_just_the_keys_that_have_them(kit, open_parameters, tmp_
     assert np.array_equal(kit.rows(saved, config, whole["t0.keys"]), expected.ravel())
 
 
+def test_min_shows_spares_a_frozen_table(kit, open_parameters, tmp_path):
+    parameters = open_parameters(config := kit.config(8, settings={"frozen": True}))
+    rows, keys = hard_rows(8), np.arange(400, dtype=np.uint64)
+    parameters.insert("t0", keys, rows, len(keys))
+    kit.train(parameters, range(2))
+    parameters.save(tmp_path / "whole")
+    shrunk = Shrunk(min_shows=2, dtype="fp32")
+    parameters.begin_save(Folder(tmp_path / "update"), shrunk=shrunk).finish()
+    copy = shrunk_copy(tmp_path / "whole", tmp_path / "small", "fp32", min_shows=2)
+    for saved in copy, SavedTables(tmp_path / "update"):
+        assert np.array_equal(kit.rows(saved, config, keys), rows.ravel())
+
+
 def test_only_a_shrunk_snapshot_has_version_3_and_none_loads(kit, open_parameters, tmp_path):
     parameters = open_parameters(kit.config(8))
     kit.train(parameters, range(2))
