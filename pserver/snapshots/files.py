@@ -38,6 +38,7 @@ from slotrain.pserver.snapshots.manifest import (
     SavedTable,
     Shard,
 )
+from slotrain.pserver.snapshots.mapping import mapped
 from slotrain.pserver.table.records import (
     LAST_STEP,
     SHOWS,
@@ -75,15 +76,15 @@ class Tensors:
     """A checked file, whose tensors are views. The library would copy each one."""
 
     def __init__(
-        self, folder: Folder, kind: str, number: int, shard: Shard, mapped: bool = True
+        self, folder: Folder, kind: str, number: int, shard: Shard, may_map: bool = True
     ) -> None:
         saved: SavedFile | None = getattr(shard, kind)
         if saved is None:
             raise InputError(f"{folder} has no {kind} files")
         self._place = f"{folder}/{saved.name(kind, number)}"
         self._hashes: dict[str, U64] = {}
-        content = folder.read(saved.name(kind, number))
-        self.content = content = content if mapped or not folder.is_local else np.array(content)
+        content = mapped(folder, saved.name(kind, number))
+        self.content = content = content if may_map or not folder.is_local else np.array(content)
         if len(content) != saved.size_bytes:
             raise InputError(
                 f"{self._place} is damaged or cut off: it has {len(content):,} bytes,"

@@ -1,9 +1,11 @@
 """A snapshot as a read-only store, for prediction."""
 
 import copy
+import functools
+import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +19,20 @@ from slotrain.pserver.faults import BadRequestError
 from slotrain.pserver.kernels.lookup import DTYPES, gather_rows, look_up, merge_delta
 from slotrain.pserver.snapshots.files import Snapshot, Tensors, over_shards
 from slotrain.pserver.snapshots.manifest import Manifest
+from slotrain.pserver.snapshots.mapping import is_mapped, own_pages
 from slotrain.pserver.snapshots.shrinking import new_share
 from slotrain.pserver.store import Finished, Keys, Pending, Pull, Push, Receipt
 from slotrain.pserver.table.checks import Shapes, pinned, read_only
 from slotrain.pserver.table.records import PIECE_BYTES, HashRange, between, hashes_of
 
-#: Each mapped file takes a descriptor, of which a process may have only 1,024.
-_MAPPED_DELTA_FILES_MAX = 128
+#: Linux allows a process 65,530 maps, and two models are open during an update.
+_MAPPED_DELTA_FILES_MAX = 16_384
+#: With a smaller share of live rows, a holder is let go and those are copied. A mapped file is
+#: kept for longer, since processes share it and the system can take its pages back.
+_LIVE_SHARE_MIN, _MAPPED_LIVE_SHARE_MIN = 1 / 2, 1 / 8
+#: Finding those shares takes a pass over all changes, so it waits for this share of new rows.
+_REVIEW_SHARE = 1 / 4
+_REVIEW_KEYS = 1 << 16
 
 
 class _Kernels(NamedTuple):
@@ -51,10 +60,10 @@ class _Changes(NamedTuple):
 
     entries: I64
     spans: I64
-    #: The memory that the entries point into: deltas' files, after rows that were gathered.
+    #: The memory that the entries point into: deltas' files, and rows that were copied out of such.
     holders: tuple[U8, ...] = ()
-    #: Of all rows there, even those that later deltas have replaced.
-    held_bytes: int = 0
+    #: Of the rows that have come since stale holders were last looked for.
+    new_bytes: int = 0
 
 
 class SavedTables:
@@ -117,9 +126,9 @@ class SavedTables:
                 self._shards[shard, number] = *_listed(keys), rows.ctypes.data
 
     def _apply(self, folder: Folder, delta: Manifest) -> None:
-        """Its rows stay in its files, which processes share, until most that are held are stale."""
-        entries, spans, holders, held_bytes = self._changes
-        maps = sum(isinstance(holder, np.memmap) for holder in holders) + len(delta.shards)
+        """Its rows stay in its files, which processes share, until nearly all there are stale."""
+        entries, spans, holders, new_bytes = self._changes
+        maps = sum(map(is_mapped, holders)) + len(delta.shards)
         files = over_shards(
             lambda at: _delta_shard(folder, delta, at, maps <= _MAPPED_DELTA_FILES_MAX), delta.bits
         )
@@ -129,18 +138,46 @@ class SavedTables:
         if list(before) != [table.form for table in self.tables]:
             self._place_shards()
         spans = np.array([before.get(t.form, (0, 0)) for t in self.tables], "i8").reshape(-1, 2)
-        room = np.diff(spans).sum() + lists[:, :, [1, 4]].sum()
-        merged, sizes = np.empty((2, room), np.int64), self._forms[:, 2]
+        room = int(np.diff(spans).sum() + lists[:, :, [1, 4]].sum())
+        merged, sizes = own_pages(16 * room).view(np.int64).reshape(2, room), self._forms[:, 2]
         self._kernels.merge_delta(
             self._shards, self._bits, self._forms, entries, spans, lists, merged
         )
         holders += tuple(file.content for file in files)
-        held_bytes += int((lists[:, :, 1] @ sizes).sum())
-        if held_bytes > 2 * (live_bytes := int(np.diff(spans)[:, 0] @ sizes)):
-            gathered = np.empty(live_bytes, np.uint8)
-            self._kernels.gather_rows(self._forms, merged, spans, gathered.ctypes.data)
-            holders, held_bytes = (gathered,), live_bytes
-        self._changes = _Changes(merged, spans, holders, held_bytes)
+        new_bytes += int((lists[:, :, 1] @ sizes).sum())
+        if new_bytes >= _REVIEW_SHARE * (np.diff(spans)[:, 0] @ sizes):
+            holders, new_bytes = self._without_stale(holders, merged[1], spans), 0
+        self._changes = _Changes(merged, spans, holders, new_bytes)
+
+    def _without_stale(self, holders: Sequence[U8], addresses: I64, spans: I64) -> tuple[U8, ...]:
+        """The holders to keep. The rows that are left in the others move to a new one."""
+        holders = sorted(holders, key=lambda holder: holder.ctypes.data)
+        # The holders count from 1. A key that is gone has the address 0, which lies before all.
+        starts, live_bytes = [one.ctypes.data for one in holders], np.zeros(len(holders) + 1, "i8")
+        pieces = [
+            (table, addresses[first : min(first + _REVIEW_KEYS, end)])
+            for table, (start, end) in enumerate(spans.tolist())
+            for first in range(start, end, _REVIEW_KEYS)
+        ]
+        places = functools.partial(np.array(starts).searchsorted, side="right")
+        for table, own in pieces:
+            live_bytes += np.bincount(places(own), None, len(live_bytes)) * self._forms[table, 2]
+        least = [
+            len(one) * (_MAPPED_LIVE_SHARE_MIN if is_mapped(one) else _LIVE_SHARE_MIN)
+            for one in holders
+        ]
+        is_stale = live_bytes < [0, *least]
+        kept = tuple(itertools.compress(holders, ~is_stale[1:]))
+        if not (size_bytes := int(live_bytes[is_stale].sum())):
+            return kept
+        target = (gathered := own_pages(size_bytes)).ctypes.data
+        for table, own in pieces:
+            moving = np.flatnonzero(is_stale[places(own)])
+            entries, span = np.stack([moving, own[moving]]), np.array([[0, len(moving)]])
+            self._kernels.gather_rows(self._forms[table : table + 1], entries, span, target)
+            own[moving] = entries[1]
+            target += len(moving) * int(self._forms[table, 2])
+        return *kept, gathered
 
     def rows(self, table: int) -> Iterator[tuple[U64, F32]]:
         """All keys of a table, with their weights, in pieces."""
@@ -210,9 +247,9 @@ class _DeltaShard(NamedTuple):
     removed: list[U64]
 
 
-def _delta_shard(folder: Folder, delta: Manifest, at: HashRange, mapped: bool) -> _DeltaShard:
+def _delta_shard(folder: Folder, delta: Manifest, at: HashRange, may_map: bool) -> _DeltaShard:
     shard = delta.shards[at.number]
-    weights = Tensors(folder, "weights", at.number, shard, mapped)
+    weights = Tensors(folder, "weights", at.number, shard, may_map)
     removals = weights if delta.shrunk else Tensors(folder, "state", at.number, shard)
     written = [weights.rows(number, table) for number, table in enumerate(delta.tables)]
     removed = [removals.get(f"{n}.removed", "U64").copy() for n in range(len(written))]
