@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -95,14 +96,19 @@ class Served:
                 text=True,
                 env=os.environ | {"TMPDIR": str(self.scratch)} | variables,
             )
-        if wait:
-            self.await_url()
+        try:
+            if wait:
+                self.await_url()
+        except BaseException:
+            self.__exit__()
+            raise
 
     def _temporary(self):
         return Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
 
     def await_url(self):
-        self.url = self.process.stdout.readline().strip()
+        is_told = select.select([self.process.stdout], [], [], 300)[0]
+        self.url = self.process.stdout.readline().strip() if is_told else ""
         assert self.url, self.log
         self.address = urlsplit(self.url).hostname, urlsplit(self.url).port
         self.workers()

@@ -47,7 +47,8 @@ def answer(
     """The number of rows, the reply's JSON, and the tensors that follow it."""
     end = len(body) if json_length is None else _length(json_length, len(body))
     request = object_in(body[:end], _KEYS)
-    columns = columns_of(expect(request.get("inputs"), list, "inputs"), memoryview(body)[end:])
+    inputs = expect(request.get("inputs"), list, "inputs")
+    columns = columns_of(inputs, memoryview(body)[end:], model.takes_keys)
     rows, context = _rows_and_context(columns)
     wanted = _wanted(request, model.outputs)
     reply = {"model_name": name, "model_version": str(model.steps)}

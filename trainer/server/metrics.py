@@ -64,9 +64,10 @@ class Metrics:
             weighted *= 0.5 ** ((self._flushed - earlier) / _HALF_LIFE_S)
         for slots, counts in pending.items():
             for slot, (keys, unknown) in zip(slots, counts.T.tolist(), strict=True):
-                self._keys.labels(slot).inc(keys)
-                self._unknown.labels(slot).inc(unknown)
-                self._weighted[slot] += keys, unknown
+                if keys:  # A slot that only carries a history's floats never has any.
+                    self._keys.labels(slot).inc(keys)
+                    self._unknown.labels(slot).inc(unknown)
+                    self._weighted[slot] += keys, unknown
         for slot, (keys, unknown) in self._weighted.items():
             self._recent.labels(slot, "all").set(keys)
             self._recent.labels(slot, "unknown").set(unknown)

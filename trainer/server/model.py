@@ -46,6 +46,11 @@ class ServedModel(Predictor):
         named = ((name, graph.nodes[index]) for name, index in graph.names.items())
         return {name: node.shape for name, node in named if node.per_row}
 
+    def takes_keys(self, name: str) -> bool:
+        """Whether the values under a name, which may be a slot's, are keys as they come."""
+        named = (slot for own in self.slots.values() for slot in own if slot.name == name)
+        return any(slot.holds_keys and not slot.makes_key for slot in self.slots.get(name, named))
+
     def new_key_counts(self) -> tuple[tuple[str, ...], U64]:
         return self._version.model.unknown_keys.news()
 
@@ -92,6 +97,7 @@ class ServedModel(Predictor):
             if not rows or fails([dict.fromkeys(rows[0])]) or not fails(rows):
                 raise
             row = bisect.bisect(range(len(rows)), False, key=lambda at: fails(rows[: at + 1]))
+            self.new_key_counts()  # Those of the search are no traffic.
             raise InputError(f"row {row}, {error}") from None
 
     def named_results(

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import math
 import reprlib
+from collections.abc import Callable
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ LENGTHS = ":lengths"
 _INTEGERS = {f"{u}INT{n}": f"{u}int{n}".lower() for u in ("", "U") for n in (8, 16, 32, 64)}
 _FLOATS = {f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)}
 _TYPES = {"BOOL": "bool", **_INTEGERS, **_FLOATS, "BYTES": "binary"}
+#: From here on, each float stands for several integers.
+_EXACT_BITS = {"FP16": 11, "FP32": 24}
 _INPUT_KEYS = "name", "shape", "datatype", "data", "parameters"
 
 
@@ -30,9 +33,12 @@ class _Tensor(NamedTuple):
     shape: list[int]
     #: Flat.
     values: Any
+    datatype: str
 
 
-def columns_of(inputs: list[Any], binary: memoryview) -> dict[str, Any]:
+def columns_of(
+    inputs: list[Any], binary: memoryview, takes_keys: Callable[[str], bool]
+) -> dict[str, Any]:
     """`binary` has the bytes of those inputs that have no `data`, in their order."""
     check_names(len(inputs))
     tensors: dict[str, _Tensor] = {}
@@ -50,11 +56,25 @@ def columns_of(inputs: list[Any], binary: memoryview) -> dict[str, Any]:
     for name in tensors:
         if name.endswith(LENGTHS) and name.removesuffix(LENGTHS) not in tensors:
             raise InputError(f"input {name}: there is no input {name.removesuffix(LENGTHS)}")
-    return {
+    columns = {
         name: _column(name, tensor, tensors.get(name + LENGTHS))
         for name, tensor in tensors.items()
         if not name.endswith(LENGTHS)
     }
+    for name, column in columns.items():
+        if tensors[name].datatype in _EXACT_BITS and takes_keys(name):
+            _refuse_rounded_keys(name, tensors[name], column)
+    return columns
+
+
+def _refuse_rounded_keys(name: str, tensor: _Tensor, column: Any) -> None:
+    values, bits = tensor.values.to_numpy(zero_copy_only=False), _EXACT_BITS[tensor.datatype]
+    for at in np.flatnonzero(np.abs(values) >= 2**bits)[:1]:
+        row = at if column is tensor.values else column.value_parent_indices()[at].as_py()
+        raise InputError(
+            f"input {name}: row {row}: {tensor.datatype} rounds keys from 2^{bits} on, such as"
+            f" {values[at]:.0f}; give them as integers or BYTES"
+        )
 
 
 def _tensor(given: dict[str, Any], binary: memoryview) -> tuple[_Tensor, memoryview]:
@@ -77,7 +97,7 @@ def _tensor(given: dict[str, Any], binary: memoryview) -> tuple[_Tensor, memoryv
         raise InputError(f"binary_data_size is {size}, but {len(binary):,} bytes are left for it")
     if len(values) != math.prod(shape):
         raise InputError(f"it has {len(values):,} values, which do not fit the shape {shape}")
-    return _Tensor(shape, values), binary
+    return _Tensor(shape, values, str(datatype)), binary
 
 
 def _of_json(data: list[Any], datatype: str, shape: list[int]) -> Any:
@@ -116,7 +136,7 @@ def _of_bytes(content: memoryview, datatype: str) -> Any:
 
 
 def _column(name: str, tensor: _Tensor, lengths: _Tensor | None) -> Any:
-    shape, values = tensor
+    shape, values, _ = tensor
     if lengths is None:
         rows, width = shape[0] if shape else 1, math.prod(shape[1:])
         check_rows(rows)

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
@@ -86,6 +87,10 @@ def _work(host: str, scratch: Scratch, link: Connection, listener: socket.socket
     logging.basicConfig()
     logging.root.handlers[0].setFormatter(_Printable())
     sys.setswitchinterval(_SWITCH_S)
+    # Each connection takes a descriptor, and with none left no update could be opened.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     warm_up_server()
     # The collector then passes over numba's many objects, and its pauses stay short.
     gc.freeze()

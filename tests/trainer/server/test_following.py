@@ -1,6 +1,7 @@
 """A server beside a run that goes on, goes wrong, and starts again."""
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -170,7 +171,24 @@ def test_a_url_is_copied_once_and_its_copies_go_again(updates, expected, s3, tmp
         served.await_end()
         assert list(served.scratch.iterdir()) == []
         with pytest.raises(ConnectionRefusedError):
-            socket.create_connection(served.address)
+            socket.create_connection(served.address, timeout=120)
+
+
+@pytest.mark.parametrize("place", ["local", pytest.param("s3", marks=pytest.mark.long)])
+def test_shrunk_updates_are_followed(expected, tmp_path, request, place):
+    updates = publish_days(tmp_path, 6, "follow.shrink={dtype: int8, min_shows: 8}")
+    run, add = tmp_path / "live", functools.partial(publish, tmp_path / "live")
+    if place == "s3":
+        url = request.getfixturevalue("s3").bucket("shrunk")
+        run, add = url("run"), functools.partial(upload, url)
+    add(*updates[:2])
+    with Served(run) as served:
+        assert served.score() == expected(updates[1])
+        for update in updates[2:]:
+            add(update)
+            await_update(served, update.name)
+            assert served.score() == expected(update)
+        assert served.metric("refused_updates_total") == 0
 
 
 @pytest.mark.long

@@ -69,6 +69,9 @@ def test_inference_gives_the_predictors_scores(server, updates, expected, binary
         ({"price": np.ones(3, np.float32)}, "item_id has 4 rows, but price has 3"),
         ({"item_id": np.array([1, 2, 2.5, 3])}, "row 2, slot item"),
         ({"item_id": np.array([1, 2**60, 2, 3], np.float64)}, "row 1, slot item"),
+        ({"item_id": np.float32([1, 2, 2**24 + 1, 3])}, "item_id: row 2: FP32 rounds keys"),
+        ({"tags": np.float16([1, 2, 3, 4, 2049, 6])}, "tags: row 3: FP16 rounds keys"),
+        ({"user": np.float32([-(2**30)])}, "user: row 0: FP32 rounds keys"),
         ({"tags:lengths": np.array([2, 0, 1, 2])}, "add up to the 6 values of tags"),
         ({"tags:lengths": np.array([7, -1, 0, 0])}, "add up to the 6 values of tags"),
         ({"tags:lengths": np.ones(6)}, "whole numbers"),
@@ -79,6 +82,19 @@ def test_inference_gives_the_predictors_scores(server, updates, expected, binary
 def test_the_client_is_told_of_bad_tensors(server, change, message):
     with client_of(server) as client, pytest.raises(InferenceServerException, match=message):
         client.infer("clicks", inputs_of(TENSORS | change))
+
+
+def test_narrow_floats_may_hold_small_keys_and_any_number(server):
+    others = {name: own for name, own in TENSORS.items() if name != "item_id"}
+    others["price"] = np.float32([1, 2**30, 2, 3])
+    with client_of(server) as client:
+        exact, narrow = (
+            client.infer("m", inputs_of(others | {"item": TENSORS["item_id"].astype(kind)}))
+            for kind in (np.int64, np.float32)
+        )
+        assert exact.as_numpy("score").tolist() == narrow.as_numpy("score").tolist()
+        with pytest.raises(InferenceServerException, match="item: row 0: FP32 rounds keys"):
+            client.infer("m", inputs_of(others | {"item": np.float32([2**24] * 4)}))
 
 
 def tensor(datatype="INT64", shape=(2,), **rest):
@@ -129,6 +145,6 @@ def test_binary_elements_come_back_unless_they_are_cut_off(elements, cut):
     inputs = [tensor("BYTES", [len(elements)], **in_bytes(len(content)))]
     if cut:
         with pytest.raises(InputError, match="cut off"):
-            columns_of(inputs, content)
+            columns_of(inputs, content, bool)
     else:
-        assert columns_of(inputs, content)["x"].to_pylist() == elements
+        assert columns_of(inputs, content, bool)["x"].to_pylist() == elements

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import resource
 import shutil
 import socket
 import subprocess
@@ -35,10 +36,10 @@ def head(size, more=b""):
 
 def refuses_connections(address):
     try:
-        socket.create_connection(address).close()
+        socket.create_connection(address, timeout=10).close()
     except ConnectionRefusedError:
         return True
-    except ConnectionResetError:
+    except (ConnectionResetError, TimeoutError):
         pass
     return False
 
@@ -122,6 +123,22 @@ def test_unfinished_bodies_take_bounded_memory_and_no_place_in_the_queue(server)
     wait_until(lambda: server.ask("/score", BODY.ljust(BODY_BYTES_MAX))[0] == 200, 30)
 
 
+def test_updates_go_on_with_more_connections_than_the_soft_limit(updates, expected, tmp_path):
+    publish(tmp_path, updates[0])
+    limits, few = resource.getrlimit(resource.RLIMIT_NOFILE), psutil.Process().num_fds() + 64
+    resource.setrlimit(resource.RLIMIT_NOFILE, (few, limits[1]))
+    try:
+        served = Served(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    with served, contextlib.ExitStack() as stack:
+        for _ in range(few):
+            served.ask("/v2/health/live", over=stack.enter_context(served.connect()))
+        publish(tmp_path, updates[1])
+        owed = expected(updates[1])
+        wait_until(lambda: served.score() == owed, 60)
+
+
 @pytest.mark.long
 def test_silent_and_slow_clients_are_cut_off_but_idle_ones_stay(server):
     with server.connect() as idle:
@@ -194,7 +211,7 @@ sys.modules["uvicorn"] = None
 main()
 """
     command = [sys.executable, "-P", "-c", script, "serve", "model"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=300)
     assert done.stderr == "error: serve needs: pip install 'slotrain[serve]'\n"
 
 

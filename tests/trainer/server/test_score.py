@@ -188,7 +188,9 @@ def test_metrics_count_requests_and_unknown_keys(server, predictor):
     before = counts()
     server.score()
     server.ask("/score", b"{")
-    assert (counts() - before).tolist() == [1, 1, 2, 4, 4, 1, 0]
+    server.ask("/score", with_columns(item_id=[1, 2, 3, {"a": 1}]))
+    server.score()
+    assert (counts() - before).tolist() == [2, 2, 4, 8, 8, 2, 0]
     assert server.metric("model_steps") == predictor.steps
     assert server.metric("model_age_seconds") > 0
     shares = [server.metric("unknown_key_share", slot=ODD)]
