@@ -10,6 +10,7 @@ import os
 import re
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.request
@@ -68,11 +69,17 @@ def draw(keys: U64, random: Any) -> tuple[pa.Table, dict[str, Any], bytes]:
 def serving(run: Path) -> Iterator[tuple[str, psutil.Process]]:
     """It inherits this process's core. Gives its address and its worker."""
     command = [*SLOTRAIN, "serve", run, "--port=0"]
-    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    with tempfile.TemporaryFile("w+") as log:
         try:
-            yield server.stdout.readline().strip().removeprefix("http://"), server.children()[0]
+            with psutil.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as server:
+                try:
+                    url = server.stdout.readline().strip()
+                    yield url.removeprefix("http://"), server.children()[0]
+                finally:
+                    server.terminate()
         finally:
-            server.terminate()
+            log.seek(0)
+            sys.stderr.writelines(line for line in log if not line.startswith("serving "))
 
 
 class Client:
@@ -129,11 +136,7 @@ def load(address: str, bodies: list[bytes], deltas: list[Path], published: Path)
     end = (began := time.monotonic()) + len(deltas) + 1
 
     def ask(_: int) -> list[tuple[Any, int, float]]:
-        connection, replies, turns = (
-            Client(address),
-            [],
-            itertools.cycle(bodies),
-        )
+        connection, replies, turns = Client(address), [], itertools.cycle(bodies)
         while (asked := time.monotonic()) < end:
             status, reply = connection.post(next(turns))
             is_whole = status == 200 and len(reply["scores"]) == ROWS and all(reply["scores"])
