@@ -105,7 +105,17 @@ class ServedModel(Predictor):
     ) -> dict[str, NDArray[Any]]:
         """Each name is one of `outputs`, or one that `fetch` takes."""
         outputs = self.outputs
-        if not set(names) <= set(outputs):
-            return dict(self.results(rows, context, tuple(names)))
-        scores = self.results(rows, context, None).reshape(-1, len(outputs))
-        return dict(zip(outputs, scores.T, strict=True))
+        if list(names) == outputs:
+            scores = self.results(rows, context, None).reshape(-1, len(outputs))
+            return dict(zip(outputs, scores.T, strict=True))
+        # `fetch` knows a label's classes only together, under the name of its score.
+        model = self._version.model
+        classes = {
+            column: (score, place)
+            for score, label in (model.outputs.items() if outputs else ())
+            if label.classes
+            for place, column in enumerate(model.columns([score]))
+        }
+        sources = {name: classes.get(name, (name, slice(None))) for name in names}
+        found = self.results(rows, context, tuple(source for source, _ in sources.values()))
+        return {name: found[source][..., place] for name, (source, place) in sources.items()}

@@ -84,6 +84,28 @@ def test_esmm_gives_its_three_scores(tmp_path):
     assert_alike(answers, owed)
 
 
+NET = """
+from slotrain import nn
+
+def net(x):
+    vector = x.embed("embedding", 4).flatten().named("vector")
+    return nn.fc(vector, x.outputs)
+"""
+
+
+def test_any_outputs_that_the_metadata_lists_go_together(tmp_path):
+    (tmp_path / "net.py").write_text(NET)
+    slots = [{"name": "user", "kind": "label", "classes": 9}, ITEM]
+    run = trained(tmp_path, {"name": f"{tmp_path}/net.py:net"}, slots)
+    found = Predictor(run).predict([{"item": item} for item in ITEMS], fetch=["score", "vector"])
+    owed = {f"score_{n}": found["score"][:, n] for n in range(9)} | {"vector": found["vector"]}
+    with Served(run) as served, client_of(served) as client:
+        assert [own["name"] for own in client.get_model_metadata("m")["outputs"]] == list(owed)
+        for names in list(owed), list(owed)[:-1], ["score_3"], ["vector", "score_8", "score_0"]:
+            answers = [inferred(client, {"item": ITEMS}, names, binary) for binary in (True, False)]
+            assert_alike(answers, {name: owed[name] for name in names})
+
+
 def test_bst_takes_floats_beside_a_history(tmp_path):
     slots = [LABELS[0], ITEM, SEEN | {"floats": ["dwell"]}]
     predictor = Predictor(run := trained(tmp_path, {"name": "bst", "hidden": [8]}, slots))
