@@ -46,6 +46,11 @@ class ServedModel(Predictor):
         named = ((name, graph.nodes[index]) for name, index in graph.names.items())
         return {name: node.shape for name, node in named if node.per_row}
 
+    def takes_keys(self, name: str) -> bool:
+        """Whether the values under a name, which may be a slot's, are keys as they come."""
+        named = (slot for own in self.slots.values() for slot in own if slot.name == name)
+        return any(slot.holds_keys and not slot.makes_key for slot in self.slots.get(name, named))
+
     def new_key_counts(self) -> tuple[tuple[str, ...], U64]:
         return self._version.model.unknown_keys.news()
 
@@ -92,6 +97,7 @@ class ServedModel(Predictor):
             if not rows or fails([dict.fromkeys(rows[0])]) or not fails(rows):
                 raise
             row = bisect.bisect(range(len(rows)), False, key=lambda at: fails(rows[: at + 1]))
+            self.new_key_counts()  # Those of the search are no traffic.
             raise InputError(f"row {row}, {error}") from None
 
     def named_results(
@@ -99,7 +105,17 @@ class ServedModel(Predictor):
     ) -> dict[str, NDArray[Any]]:
         """Each name is one of `outputs`, or one that `fetch` takes."""
         outputs = self.outputs
-        if not set(names) <= set(outputs):
-            return dict(self.results(rows, context, tuple(names)))
-        scores = self.results(rows, context, None).reshape(-1, len(outputs))
-        return dict(zip(outputs, scores.T, strict=True))
+        if list(names) == outputs:
+            scores = self.results(rows, context, None).reshape(-1, len(outputs))
+            return dict(zip(outputs, scores.T, strict=True))
+        # `fetch` knows a label's classes only together, under the name of its score.
+        model = self._version.model
+        classes = {
+            column: (score, place)
+            for score, label in (model.outputs.items() if outputs else ())
+            if label.classes
+            for place, column in enumerate(model.columns([score]))
+        }
+        sources = {name: classes.get(name, (name, slice(None))) for name in names}
+        found = self.results(rows, context, tuple(source for source, _ in sources.values()))
+        return {name: found[source][..., place] for name, (source, place) in sources.items()}
