@@ -159,11 +159,11 @@ def grid(optimizers: dict[str, list[float]]) -> list[tuple[str, float]]:
 TOWERS: dict[Callable[..., float], tuple[list[Any], Any]] = {
     ours: (
         grid({"rowwise_adagrad": [0.008, 0.02, 0.05], "adam": [0.0003, 0.001, 0.003]}),
-        ("rowwise_adagrad", 0.05),
+        ("adam", 0.003),
     ),
     pytorch: (
         grid({"adagrad": [0.008, 0.02, 0.05], "adam": [0.0003, 0.001, 0.003]}),
-        ("adam", 0.003),
+        ("adam", 0.0003),
     ),
 }
 
@@ -195,14 +195,14 @@ EXPERTS: dict[str, tuple[list[dict[str, Any]], dict[str, Any]]] = {
             {"hidden": hidden, "experts": experts}
             for hidden, experts in itertools.product([[64, 32], [64]], [4, 8])
         ],
-        {"hidden": [64, 32], "experts": 4},
+        {"hidden": [64, 32], "experts": 8},
     ),
     "ple": (
         [
             {"hidden": hidden, "levels": levels}
             for hidden, levels in itertools.product([[64, 32], [64]], [1, 2])
         ],
-        {"hidden": [64, 32], "levels": 2},
+        {"hidden": [64], "levels": 2},
     ),
 }
 
