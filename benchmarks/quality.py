@@ -59,8 +59,11 @@ def frappe(runs: Runs) -> Iterator[Figure]:
 
 
 def final_mlp(runs: Runs) -> Iterator[Figure]:
-    model = "name=final_mlp", "hidden=[400]", "dropout=0.4", "context=[user]", "context_2=[item]"
-    yield Figure("final_mlp, test AUC", _frappe_auc(runs, *(f"model.{key}" for key in model)))
+    model = ["name=final_mlp", "embedding_dim=48", "hidden=[384]", "hidden_2=[96]", "heads=3"]
+    model += "dropout=0.4", "context=[user]", "context_2=[item]", "gate_hidden=[96]"
+    settings = [*(f"model.{key}" for key in model), "train.sparse_optimizer.lr=0.001"]
+    aucs = [_frappe_auc(runs, *settings, f"seed={seed}") for seed in SEEDS]
+    yield Figure("final_mlp, mean test AUC", statistics.mean(aucs), least=0.9868)
 
 
 def criteo(runs: Runs) -> Iterator[Figure]:
