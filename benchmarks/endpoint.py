@@ -25,7 +25,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 from common import SLOTRAIN, table
-from serving import DENSE, SPARSE, table_of
+from serving import SPARSE, standard_job, table_of
 
 from slotrain import Predictor, run_job
 from slotrain._native import U64
@@ -42,17 +42,8 @@ def train(folder: Path, keys: U64, deltas: int) -> list[Path]:
         rows = keys[random.integers(len(keys), size=DELTA_ROWS)] if day else keys
         pq.write_table(table_of(rows), part / "rows.parquet")
         (part / "_SUCCESS").touch()
-    slots = [
-        {"name": "label", "kind": "label"},
-        {"name": "dense", "kind": "dense", "shape": DENSE},
-        {"name": f"C{{1..{SPARSE}}}", "kind": "sparse"},
-    ]
-    job = {
-        "output": str(folder / "run"),
-        "data": {"format": "parquet", "train": str(folder / "days"), "slots": slots},
-        "model": {"name": "dnn", "embedding_dim": 8, "hidden": [512, 256, 128, 32]},
-        "follow": {"idle_minutes": 0, "full_every": 200, "gate": None},
-    }
+    follow = {"idle_minutes": 0, "full_every": 200, "gate": None}
+    job = standard_job(folder, folder / "days") | {"follow": follow}
     print(f"{run_job(job)['keys']:,} keys", flush=True)
     return sorted((folder / "run/published").iterdir(), key=lambda path: path.name[-6:])
 

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -46,20 +47,23 @@ def table_of(keys: U64) -> pa.Table:
     return pa.table({"label": random.integers(0, 2, rows), "dense": dense, **sparse})
 
 
-def train(folder: Path, keys: U64) -> int:
-    """The standard net, on rows in which no key repeats."""
-    pq.write_table(table_of(keys), folder / "rows.parquet")
+def standard_job(folder: Path, data: Path) -> dict[str, Any]:
     slots = [
         {"name": "label", "kind": "label"},
         {"name": "dense", "kind": "dense", "shape": DENSE},
         {"name": f"C{{1..{SPARSE}}}", "kind": "sparse"},
     ]
-    job = {
+    return {
         "output": str(folder / "run"),
-        "data": {"format": "parquet", "train": str(folder / "rows.parquet"), "slots": slots},
+        "data": {"format": "parquet", "train": str(data), "slots": slots},
         "model": {"name": "dnn", "embedding_dim": 8, "hidden": [512, 256, 128, 32]},
     }
-    return int(run_job(job)["keys"])
+
+
+def train(folder: Path, keys: U64) -> int:
+    """On rows in which no key repeats."""
+    pq.write_table(table_of(keys), folder / "rows.parquet")
+    return int(run_job(standard_job(folder, folder / "rows.parquet"))["keys"])
 
 
 def onnx_call(folder: Path, keys: U64) -> Callable[[], object]:
