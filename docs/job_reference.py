@@ -37,7 +37,7 @@ def computed_defaults() -> dict[str, str]:
         "train.optimizer.weight_decay": f"`{Optimizer(name='adamw').weight_decay}` for `adamw`",
         "train.dense_sync_steps": "`12` up to 4 workers, then 16 // workers, at least `1`",
         "train.dense_merge_scale": "1 / workers up to 4 workers, then 2 / workers",
-        "tables.server_memory_gb": "80% of the machine's or container's memory",
+        "tables.server_memory_gb": "80% of the machine's or container's memory, or 50% with `disk`",
         "cluster.address": "`RAY_ADDRESS`, or else a private Ray that the job starts",
         "cluster.tls.authority": "the usual roots",
         "cluster.tls.server_name": "the server's address",

@@ -21,10 +21,12 @@ class OpenRequest(_message.Message):
     def __init__(self, config_json: _Optional[str] = ..., number: _Optional[int] = ..., servers: _Optional[int] = ...) -> None: ...
 
 class OpenReply(_message.Message):
-    __slots__ = ("store_id",)
+    __slots__ = ("store_id", "has_disk")
     STORE_ID_FIELD_NUMBER: _ClassVar[int]
+    HAS_DISK_FIELD_NUMBER: _ClassVar[int]
     store_id: str
-    def __init__(self, store_id: _Optional[str] = ...) -> None: ...
+    has_disk: bool
+    def __init__(self, store_id: _Optional[str] = ..., has_disk: _Optional[bool] = ...) -> None: ...
 
 class Keys(_message.Message):
     __slots__ = ("values", "starts")
@@ -119,7 +121,7 @@ class Dense(_message.Message):
     def __init__(self, weights: _Optional[bytes] = ...) -> None: ...
 
 class Census(_message.Message):
-    __slots__ = ("steps", "tables")
+    __slots__ = ("steps", "tables", "disk")
     class Table(_message.Message):
         __slots__ = ("keys", "admitted", "waiting", "evicted", "bytes")
         KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -133,11 +135,26 @@ class Census(_message.Message):
         evicted: int
         bytes: int
         def __init__(self, keys: _Optional[int] = ..., admitted: _Optional[int] = ..., waiting: _Optional[int] = ..., evicted: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+    class Disk(_message.Message):
+        __slots__ = ("pulled", "read_ahead", "read_late", "memory_bytes", "disk_bytes")
+        PULLED_FIELD_NUMBER: _ClassVar[int]
+        READ_AHEAD_FIELD_NUMBER: _ClassVar[int]
+        READ_LATE_FIELD_NUMBER: _ClassVar[int]
+        MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+        DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
+        pulled: int
+        read_ahead: int
+        read_late: int
+        memory_bytes: int
+        disk_bytes: int
+        def __init__(self, pulled: _Optional[int] = ..., read_ahead: _Optional[int] = ..., read_late: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ...) -> None: ...
     STEPS_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    DISK_FIELD_NUMBER: _ClassVar[int]
     steps: int
     tables: _containers.RepeatedCompositeFieldContainer[Census.Table]
-    def __init__(self, steps: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[Census.Table, _Mapping]]] = ...) -> None: ...
+    disk: Census.Disk
+    def __init__(self, steps: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[Census.Table, _Mapping]]] = ..., disk: _Optional[_Union[Census.Disk, _Mapping]] = ...) -> None: ...
 
 class Selection(_message.Message):
     __slots__ = ("table", "waiting")

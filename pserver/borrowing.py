@@ -34,7 +34,7 @@ class BorrowedParameters(EmbeddedParameters):
             table.model_copy(update={"settings": table.settings.model_copy(update=_NO_EVICTION)})
             for table in lender.config.tables
         )
-        own = {"tables": tables, "budget_bytes": budget}
+        own = {"tables": tables, "budget_bytes": budget, "disk": None}
         super().__init__(lender.config.model_copy(update=own))
         self._lender, self._store = lender, lender.connect_records().stores[0]
         self._periods = lender.config.sweep_periods

@@ -53,6 +53,9 @@ class TableSettings(Settings):
         lt=2**62,
         description="A sweep keeps this many rows, those of highest score.",
     )
+    precision: Literal["fp32", "fp16"] = Field(
+        default="fp32", description="How weights and their optimizer state are stored."
+    )
     frozen: bool = Field(
         default=False, description="Keep the loaded rows as they are, and add or evict none."
     )
@@ -96,6 +99,8 @@ class StoreConfig(Settings):
     timeout_s: float = Field(default=300.0, gt=0, le=TIMEOUT_S_MAX)
     #: The most that one server's tables may take. Never more than 80% of its machine's memory.
     budget_bytes: int | None = Field(default=None, ge=1, lt=2**62)
+    #: A folder for the rows that do not fit the budget. Servers use the one they were started with.
+    disk: str | None = Field(default=None, min_length=1)
     #: Keeps clients whose settings are otherwise alike from joining each other's store.
     owner: str = Field(default="", max_length=100)
 

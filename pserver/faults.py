@@ -33,6 +33,12 @@ class OverBudgetError(StoreError):
     status = "RESOURCE_EXHAUSTED"
 
 
+class DiskError(StoreError):
+    """The disk that holds rows is full, failing or unfit."""
+
+    status = "DATA_LOSS"
+
+
 class WrongTokenError(StoreError):
     status = "UNAUTHENTICATED"
 

@@ -13,6 +13,7 @@ higher generation.
 import abc
 import os
 from collections.abc import Callable, Container, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -23,13 +24,14 @@ from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.snapshots.files import Snapshot
 from slotrain.pserver.snapshots.loading import Loaded, load
 from slotrain.pserver.snapshots.manifest import Shrunk
-from slotrain.pserver.snapshots.saving import Known, Saving
+from slotrain.pserver.snapshots.saving import Known, Saving, as_saved
 from slotrain.pserver.snapshots.shares import Servers
-from slotrain.pserver.store import Store, Team
+from slotrain.pserver.store import Keys, Store, Team
 from slotrain.pserver.table.checks import Shapes
 from slotrain.pserver.table.cuts import View
+from slotrain.pserver.table.disk import DiskStats
 from slotrain.pserver.table.partition import AnyPartition, Cut, ServerPart, StoreStats
-from slotrain.pserver.table.records import TableStats, between, new_records
+from slotrain.pserver.table.records import TableStats, between, hashes_of, new_records
 from slotrain.pserver.table.tables import cell_count
 
 _KNOWN_MAX = 64
@@ -108,6 +110,22 @@ class Parameters(abc.ABC):
         names = [table.name for table in self.config.tables]
         return dict(zip(names, self._servers.stats().tables, strict=True))
 
+    def disk_stats(self) -> DiskStats:
+        return self._servers.stats().disk
+
+    def prefetch(self, keys: Keys) -> None:
+        """Have rows read from the servers' disks, ahead of their pull. Any thread may call it."""
+        if (count := len(self._partitions)) == 1:
+            return self._partitions[0].prefetch(keys)
+        owners = (hashes_of(keys.values) >> np.uint64(56)) * np.uint64(count) >> np.uint64(8)
+
+        def ask(server: int) -> None:
+            own = np.flatnonzero(owners == server)
+            self._partitions[server].prefetch(Keys(keys.values[own], own.searchsorted(keys.starts)))
+
+        with ThreadPoolExecutor(count) as threads:
+            list(threads.map(ask, range(count)))
+
     def clear(self) -> None:
         """Drop every key, as before the first step."""
         for partition in self._partitions:
@@ -152,7 +170,10 @@ class Parameters(abc.ABC):
         """
         snapshot = Snapshot(Folder(folder))
         loaded = load(self._servers, self.config, snapshot, without)
-        if len(loaded.keys) == len(snapshot.manifest.tables) and not loaded.fresh_optimizer:
+        forms = {as_saved(table).form for table in self.config.tables}
+        if not loaded.fresh_optimizer and all(
+            table.form in forms and table.name in loaded.keys for table in snapshot.manifest.tables
+        ):
             # From this cut on the servers note what changes, so the next save can be a delta.
             saving = Saving(self._servers, self.config)
             saving.cancel()

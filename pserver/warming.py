@@ -1,9 +1,10 @@
 """Compiling ahead of the first step."""
 
 from slotrain.pserver.config import StoreConfig
-from slotrain.pserver.kernels import bulk, loans
+from slotrain.pserver.kernels import bulk, halves, loans
 from slotrain.pserver.snapshots.saved_tables import saved_kernels
 from slotrain.pserver.table.channel import stage_kernel
+from slotrain.pserver.table.disk import disk_kernels
 from slotrain.pserver.table.partition import exchange_kernel
 from slotrain.pserver.table.tables import bulk_kernel
 
@@ -15,6 +16,10 @@ def warm_up(config: StoreConfig, remote: bool = False) -> None:
     evicts = any(table.settings.evicts for table in config.tables)
     for kernel in bulk.scan, bulk.scan_copies, bulk.read, *(bulk.remove, bulk.score) * evicts:
         bulk_kernel(kernel)
+    if any(table.settings.precision == "fp16" for table in config.tables):
+        bulk_kernel(halves.convert)
+    if config.disk:
+        disk_kernels()
     if remote:
         # Servers may have to load a checkpoint, and should not each compile for it.
         bulk_kernel(bulk.insert)

@@ -43,13 +43,13 @@ def pooled(bags: np.ndarray, salt: int) -> np.ndarray:
 
 
 def draw(
-    rng: np.random.Generator, rows: int, bag: int = 1, salt: int = 0
+    rng: np.random.Generator, rows: int, bag: int = 1, salt: int = 0, skew: float = SKEW
 ) -> tuple[pa.Table, np.ndarray, np.ndarray]:
     dense = rng.random((DENSE, rows)).round(4)
     keys = []
     for slot, size in enumerate(VOCABULARY):
-        top = (size + 1) ** (1 - SKEW)
-        rank = ((1 + rng.random((bag, rows)) * (top - 1)) ** (1 / (1 - SKEW))).astype(np.uint64)
+        top = (size + 1) ** (1 - skew)
+        rank = ((1 + rng.random((bag, rows)) * (top - 1)) ** (1 / (1 - skew))).astype(np.uint64)
         rank[rank > COMMON_RANKS] += np.uint64(salt << 40)
         keys.append((mix(rank + np.uint64(slot << 32)) >> np.uint64(1)) | np.uint64(1))
     logit = -1.5 + np.linspace(-0.6, 0.6, DENSE) @ (dense - 0.5)
@@ -92,6 +92,7 @@ def main() -> None:
     parser.add_argument("--files", type=int, default=8)
     parser.add_argument("--keys", type=int, default=1, choices=range(1, 128), metavar="PER_SLOT")
     parser.add_argument("--salt", type=int, default=0, help="gives the rare keys other values")
+    parser.add_argument("--skew", type=float, default=SKEW, help="0 draws keys uniformly")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--vw", action="store_true", help="also write train.vw and valid.vw")
     args = parser.parse_args()
@@ -100,7 +101,7 @@ def main() -> None:
     unquoted = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
     parts = [(f"train/part-{i:03}", args.rows // args.files) for i in range(args.files)]
     for name, rows in [*parts, ("valid/part-000", 100_000)]:
-        table, label, logit = draw(rng, rows, args.keys, args.salt)
+        table, label, logit = draw(rng, rows, args.keys, args.salt, args.skew)
         (args.out / name).parent.mkdir(parents=True, exist_ok=True)
         pyarrow.csv.write_csv(table, args.out / name, plain)
         if args.vw:

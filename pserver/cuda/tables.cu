@@ -6,6 +6,7 @@ struct Settings {
     Long width, row_bytes, optimizer, frozen, salt, sweep_every_steps;
     double decay;
     float click_weight, admit_after, init_range, lr, l2, own0, own1, own2;
+    Long is_half, half_state, row_state;
 };
 
 // The index has twice as many slots as there is room for rows. A slot is 0 or a row plus 1.

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from slotrain._native import F32, I64, address_of, copy_bytes, jit, prefetch
 from slotrain._native.memory import int64s, lock, uint32s, unlock
 from slotrain.pserver.kernels.changes import ROW, before_change, changes_of
+from slotrain.pserver.kernels.cold import Items, key_in_memory
 from slotrain.pserver.kernels.index import (
     HASH_TAG,
     SLOT_TAG,
@@ -17,12 +18,15 @@ from slotrain.pserver.kernels.index import (
     home,
     index_address,
     new_slot,
+    record_bytes,
     record_of,
     reserve,
     tally_of,
 )
 from slotrain.pserver.kernels.layout import (
+    COLD,
     COPY_HEAD_BYTES,
+    ENTRY_BYTES,
     LANE_BYTES,
     LANES,
     SHARDS,
@@ -42,13 +46,22 @@ _AHEAD = 16
 
 @jit
 def scan(
-    store: int, table: int, waits: int, first: int, last: int, hashes: I64, cells: Cells
-) -> int:
+    store: int,
+    table: int,
+    waits: int,
+    first: int,
+    last: int,
+    hashes: I64,
+    cells: Cells,
+    items: Items,
+) -> tuple[int, int]:
     """Copy out, in hash order, the records whose shard and tag lie from `first` to `last`.
 
-    Returns their number, or -1 if the arrays are too short.
+    Returns their number, or -1 if the arrays are too short, and how many are on disk. Those are
+    only listed in `items`. Their hashes lack the low bits, and are in order only as far as the tag.
     """
-    found, cell_bytes = 0, 4 * cells.shape[1]
+    found, listed, cell_bytes = 0, 0, 4 * cells.shape[1]
+    cold = COLD if store_at(store).disk else 0
     for shard in range(first >> TAG_BITS, (last >> TAG_BITS) + 1):
         low = max(first - (shard << TAG_BITS), 0)
         high = min(last - (shard << TAG_BITS), TAG_MASK)
@@ -68,14 +81,17 @@ def scan(
                     continue  # it has wrapped round, and is met on the other lap
                 if found == len(hashes):
                     unlock(mutex)
-                    return -1
+                    return -1, 0
                 place = found
                 while place > begun:
                     other_tag = (hashes[place - 1] >> SLOT_TAG) & TAG_MASK
                     if other_tag < tag or (
                         other_tag == tag
-                        and record_at(record_of(store, hashes[place - 1])).check
-                        < record_at(record_of(store, slot)).check
+                        and (
+                            (slot | hashes[place - 1]) & cold
+                            or record_at(record_of(store, hashes[place - 1])).check
+                            < record_at(record_of(store, slot)).check
+                        )
                     ):
                         break
                     hashes[place] = hashes[place - 1]
@@ -86,12 +102,17 @@ def scan(
             ahead = record_of(store, hashes[min(i + _AHEAD, found - 1)])
             prefetch(ahead)
             prefetch(ahead + cell_bytes)
-            record = record_of(store, hashes[i])
-            tag = (hashes[i] >> SLOT_TAG) & TAG_MASK
-            hashes[i] = shard << 56 | tag << HASH_TAG | record_at(record).check
-            copy_bytes(address_of(cells) + i * cell_bytes, record + 4, cell_bytes)
+            slot, target = hashes[i], address_of(cells) + i * cell_bytes
+            hashes[i] = shard << 56 | ((slot >> SLOT_TAG) & TAG_MASK) << HASH_TAG
+            if slot & cold:
+                item, listed = items[listed], listed + 1
+                item.slot, item.index = slot, index_address(store, table, shard << 56)
+                item.target, item.size = target, record_bytes(store, table, slot)
+            else:
+                hashes[i] |= record_at(record_of(store, slot)).check
+                copy_bytes(target, record_of(store, slot) + 4, cell_bytes)
         unlock(mutex)
-    return found
+    return found, listed
 
 
 @jit
@@ -123,12 +144,13 @@ def scan_copies(
 @jit
 def read(store: int, table: int, waits: int, hashes: I64, cells: Cells) -> int:
     """Copy out the records of these keys. The keys that have one move to the front."""
-    found, cell_bytes = 0, 4 * cells.shape[1]
+    found, cell_bytes, entry = 0, 4 * cells.shape[1], np.zeros(ENTRY_BYTES // 8, np.int64)
     for i in range(len(hashes)):
         mutex = store_at(store).lanes + ((hashes[i] >> 56) & (LANES - 1)) * LANE_BYTES
         lock(mutex)
-        index = index_at(index_address(store, table, hashes[i]))
-        slot = int64s(index.slots)[find(store, index, hashes[i])]
+        index, slot = index_at(index_address(store, table, hashes[i])), 0
+        if key_in_memory(store, table, hashes[i], entry):
+            slot = int64s(index.slots)[find(store, index, hashes[i])]
         if slot and slot & WAITS == waits:
             hashes[found], source = hashes[i], record_of(store, slot) + 4
             copy_bytes(address_of(cells) + found * cell_bytes, source, cell_bytes)
@@ -144,13 +166,14 @@ def insert(store: int, table: int, waits: int, hashes: I64, cells: Cells, expect
     `expected` is the keys that the whole table will have. Keys in hash order would pile up at one
     end of an index that grew as they came.
     """
-    cell_bytes = 4 * cells.shape[1]
+    cell_bytes, entry = 4 * cells.shape[1], np.zeros(ENTRY_BYTES // 8, np.int64)
     for i in range(len(hashes)):
         lane = (hashes[i] >> 56) & (LANES - 1)
         mutex = store_at(store).lanes + lane * LANE_BYTES
         lock(mutex)
         index = index_at(index_address(store, table, hashes[i]))
-        if reserve(store, index, hashes[i], max(index.used + 1, expected // SHARDS)):
+        keys = max(index.used + 1, expected // SHARDS)
+        if key_in_memory(store, table, hashes[i], entry) and reserve(store, index, hashes[i], keys):
             slot = new_slot(store, lane, table, hashes[i], cell_bytes + 4, waits)
             if slot:
                 slots, place = int64s(index.slots), find(store, index, hashes[i])
@@ -167,10 +190,14 @@ def insert(store: int, table: int, waits: int, hashes: I64, cells: Cells, expect
 
 @jit
 def remove(store: int, table: int, waits: int, hashes: I64) -> None:
+    entry = np.zeros(ENTRY_BYTES // 8, np.int64)
     for i in range(len(hashes)):
         lane = (hashes[i] >> 56) & (LANES - 1)
         mutex = store_at(store).lanes + lane * LANE_BYTES
         lock(mutex)
+        if not key_in_memory(store, table, hashes[i], entry):
+            unlock(mutex)
+            return
         index = index_at(index_address(store, table, hashes[i]))
         slots, size, hole = int64s(index.slots), index.size + 0, find(store, index, hashes[i])
         if slots[hole] and slots[hole] & WAITS == waits:

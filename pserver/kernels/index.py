@@ -8,26 +8,27 @@ from typing import Any
 import numpy as np
 
 from slotrain._native import inline
-from slotrain._native.memory import fetch_add, int64s, zero_bytes
+from slotrain._native.memory import int64s
 from slotrain.pserver.kernels.layout import (
     INDEX_BYTES,
-    LANE_BYTES,
     LANES,
     SHARDS,
+    TABLE_BYTES,
     TALLY_BYTES,
+    WAITING_BYTES,
     WAITS,
-    lane_at,
     record_at,
     store_at,
+    table_at,
     tally_at,
 )
+from slotrain.pserver.kernels.space import allocate, free_slots, new_slots
 
 TAG_BITS = 26
 TAG_MASK = (1 << TAG_BITS) - 1
 #: Where the tag starts in a hash, and in a slot.
 HASH_TAG, SLOT_TAG = 30, 38
 LOW_32 = 0xFFFFFFFF
-_BLOCK_BYTES = 16384
 
 
 @inline
@@ -50,7 +51,13 @@ def home(tag: int, size: int) -> int:
 
 @inline
 def record_of(store: int, slot: int) -> int:
-    return int(store_at(store).arena + 4 * (slot & (WAITS - 1)))
+    return int(store_at(store).arena + 4 * (slot & store_at(store).offset_mask))
+
+
+@inline
+def record_bytes(store: int, table: int, slot: int) -> int:
+    row_bytes = table_at(store_at(store).tables + table * TABLE_BYTES).row_bytes
+    return int(WAITING_BYTES if slot & WAITS else row_bytes)
 
 
 @inline
@@ -67,30 +74,6 @@ def find(store: int, index: Any, hashed: int) -> int:
 
 
 @inline
-def _allocate(store: int, lane_number: int, size: int) -> int:
-    """The address of `size` bytes, or 0 when the arena is spent."""
-    fields = store_at(store)
-    lane = lane_at(fields.lanes + lane_number * LANE_BYTES)
-    while lane.cursor + size > lane.limit:
-        if lane.spares and size <= _BLOCK_BYTES // 16:
-            lane.cursor = lane.spares
-            lane.limit = lane.cursor + int64s(lane.cursor)[1]
-            lane.spares = int64s(lane.cursor)[0]
-            continue
-        alone = size > _BLOCK_BYTES // 16
-        taken = size if alone else _BLOCK_BYTES
-        start = fetch_add(store, taken)
-        if start + taken > fields.arena_bytes:
-            return 0
-        if alone:
-            return int(fields.arena + start)
-        lane.cursor = fields.arena + start
-        lane.limit = lane.cursor + taken
-    lane.cursor += size
-    return int(lane.cursor - size)
-
-
-@inline
 def reserve(store: int, index: Any, hashed: int, keys: int) -> bool:
     """Grow the index of a hash's shard to hold this many keys. False if memory is spent."""
     old, old_size = index.slots, np.int64(index.size)
@@ -100,14 +83,12 @@ def reserve(store: int, index: Any, hashed: int, keys: int) -> bool:
     # Each shard has its own series of sizes, so that they do not all double in the same step.
     scaled = SHARDS + (shard * 167 & (SHARDS - 1))
     while 5 * keys > 4 * (scaled >> 6):
-        scaled *= 2
-    size = scaled >> 6
-    block = _allocate(store, shard & (LANES - 1), 8 * size + 4)
-    if block == 0:
+        # With a disk, every byte that the index spares holds rows.
+        scaled += scaled >> 2 if store_at(store).disk else scaled
+    fresh, size = new_slots(store, shard & (LANES - 1), scaled >> 6)
+    if fresh == 0:
         return False
-    index.slots = (block + 4) & -8
-    index.size = size
-    zero_bytes(index.slots, 8 * size)
+    index.slots, index.size = fresh, size
     slots = int64s(index.slots)
     for old_place in range(old_size):
         slot = int64s(old)[old_place]
@@ -116,11 +97,7 @@ def reserve(store: int, index: Any, hashed: int, keys: int) -> bool:
             while slots[place]:
                 place = place + 1 if place + 1 < size else 0
             slots[place] = slot
-    if old_size > 1:
-        lane = lane_at(store_at(store).lanes + (shard & (LANES - 1)) * LANE_BYTES)
-        int64s(old)[0] = lane.spares
-        int64s(old)[1] = 8 * old_size
-        lane.spares = old
+    free_slots(store, shard & (LANES - 1), old, int(old_size))
     return True
 
 
@@ -129,8 +106,9 @@ def new_slot(store: int, lane: int, table: int, hashed: int, size: int, waits: i
     """A slot that points at a new record, or 0 when memory is spent. `waits` is 0 or WAITS."""
     tally = tally_of(store, lane, table)
     record = tally.free_waiting if waits else tally.free_rows
-    if record == 0:
-        record = _allocate(store, lane, size)
+    # With a disk, freed records may lie in blocks that are gone.
+    if record == 0 or store_at(store).disk:
+        record = allocate(store, lane, size)
         if record == 0:
             return 0
     elif waits:

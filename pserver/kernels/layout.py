@@ -9,6 +9,11 @@ A key is known by its hash, `mix64(key)`, which no other key has:
 Each shard of each table has an index of slots. The record of a key that waits for admission ends
 after its shows. Records never move, so growth copies one shard's index and nothing else. Shards
 with the same low four bits form a lane, whose lock guards them in every table.
+
+With a disk, records do move, and the slot's last 37 bits are one of these:
+
+    in memory  | 0 | used since it was last listed: 1 | offset in the arena: 35 |
+    on disk    | 1 | position in the file, in eights of bytes: 36 |
 """
 
 import numpy as np
@@ -19,6 +24,11 @@ SHARDS = 256
 LANES = 16
 WAITS = 1 << 37
 ARENA_BYTES_MAX = 4 * WAITS
+COLD, USED, DISK_UNIT = 1 << 36, 1 << 35, 8
+#: Faults of tables with a disk, beside the system's error numbers.
+DAMAGED, SPENT = -1, -2
+#: What tables that have failed seem to take.
+FAILED_BYTES = 1 << 60
 WAITING_BYTES = 12
 #: Where a record's weights start.
 WEIGHTS = 16
@@ -37,6 +47,8 @@ STORE = _struct(
     gap="S56",  # keeps the fields that never change out of that cache line
     arena="i8",
     arena_bytes="i8",
+    offset_mask="i8",  # the bits of a slot that are the offset
+    disk="i8",  # or 0
     tables="i8",
     table_count="i8",
     lanes="i8",
@@ -47,6 +59,32 @@ STORE = _struct(
     changes="i8",  # for each shard
     cut_steps="i8",  # those that the tables had had at the latest cut
     copies_allowed="i8",  # bytes, or 0 while no cut is held
+)
+
+DISK = _struct(
+    blocks_taken="i8",  # ever; first, for the atomic add
+    blocks_freed="i8",  # ever, with those that were free at first
+    free_blocks="i8",  # a ring of their numbers
+    owners="i8",  # by block, the `space` of the lane that took it
+    block_count="i8",
+    block_bytes="i8",
+    block_slots_max="i8",  # a larger index has pages of its own
+    file="i8",
+    segment_bytes="i8",
+    live="i8",  # by segment of the file, the bytes that slots point at
+    readers="i8",
+    fault="i8",
+    # The addresses of these kernels' code.
+    read="i8",
+    fetch="i8",
+)
+
+#: What one thread at a time needs to read from a disk.
+READER = _struct(mutex="S64", context="i8", buffer="i8")
+
+#: A record on its way to or from the disk. `index` and `target` are addresses.
+ITEM = _struct(
+    slot="i8", index="i8", target="i8", size="i4", check="u4", last_step="u4", shows="f4"
 )
 
 #: One shard's changes since the latest cut.
@@ -82,6 +120,10 @@ TABLE = _struct(
     own0="f4",
     own1="f4",
     own2="f4",
+    # Whether rows are in 16 bits, and then their floats of state in 16 bits and in 32 (0 or 1).
+    is_half="i8",
+    half_state="i8",
+    row_state="i8",
 )
 
 LANE = _struct(
@@ -91,7 +133,12 @@ LANE = _struct(
     spares="i8",  # a list of outgrown indexes, which become records
     round="i8",  # the last sync step applied
     stamp="i8",  # changes when a row is removed, so that remembered addresses are dropped
-    gap="S24",
+    # With a disk: its name as the owner of new blocks, keys pulled, and records read for steps.
+    space="i8",
+    pulled="i8",
+    read_ahead="i8",
+    read_late="i8",
+    gap="S56",
 )
 
 #: One table's share of one lane.
@@ -189,5 +236,7 @@ record_at, store_at, table_at, lane_at, tally_at, index_at = map(
     struct_at, (RECORD, STORE, TABLE, LANE, TALLY, INDEX)
 )
 CHANGES_BYTES, NOTE_BYTES = CHANGES.itemsize, NOTE.itemsize
+READER_BYTES = READER.itemsize
+disk_at, reader_at = map(struct_at, (DISK, READER))
 changes_at, note_at = map(struct_at, (CHANGES, NOTE))
 channel_at, plan_at, entry_at, order_at = map(struct_at, (CHANNEL, PLAN, ENTRY, ORDER))

@@ -15,12 +15,15 @@ from slotrain._native import inline, jit
 from slotrain._native.memory import float32s, int64s, lock, prefetch_to_write, unlock
 from slotrain._native.vector import SPAN, load, put
 from slotrain.pserver.kernels.changes import ABSENT, before_change, note, wait_for_writer
+from slotrain.pserver.kernels.cold import TO_PULL, TO_PUSH, in_memory
+from slotrain.pserver.kernels.halves import NEAREST, pack, unpack
 from slotrain.pserver.kernels.index import (
     LOW_32,
     find,
     free_record,
     index_address,
     new_slot,
+    record_bytes,
     record_of,
     reserve,
     tally_of,
@@ -29,14 +32,16 @@ from slotrain.pserver.kernels.layout import (
     ENTRY_BYTES,
     LANE_BYTES,
     LANES,
-    WAITING_BYTES,
+    TABLE_BYTES,
     WAITS,
+    WEIGHTS,
     channel_at,
     entry_at,
     index_at,
     plan_at,
     record_at,
     store_at,
+    table_at,
 )
 from slotrain.pserver.kernels.plans import floats_of
 from slotrain.pserver.kernels.step import AHEAD, guess_records, load_record
@@ -49,8 +54,19 @@ _HEAD_FLOATS = 2
 
 
 @inline
-def _copy_values(target: int, source: int, size: int) -> None:
-    floats = size // 4
+def _copy_values(store: int, entry: Any, slot: int, cells: int, writes: bool) -> None:
+    table, record = (
+        table_at(store_at(store).tables + entry.table * TABLE_BYTES),
+        record_of(store, slot),
+    )
+    floats = record_bytes(store, entry.table, slot) // 4
+    if table.is_half and not slot & WAITS:
+        floats = WEIGHTS // 4
+        if writes:
+            pack(table, record + WEIGHTS, cells + WEIGHTS, NEAREST)
+        else:
+            unpack(table, cells + WEIGHTS, record + WEIGHTS)
+    target, source = (record, cells) if writes else (cells, record)
     for i in range(_HEAD_FLOATS, floats, SPAN):
         put(target, i, floats, load(source, i, floats))
 
@@ -65,9 +81,7 @@ def _slot_of(store: int, entry: Any) -> int:
 
 
 @inline
-def _write(
-    store: int, lane: int, entry: Any, slot: int, cells: int, size: int, admits: bool
-) -> None:
+def _write(store: int, lane: int, entry: Any, slot: int, cells: int, admits: bool) -> None:
     head = int(min(max(float32s(cells)[0], 0), 3 << 16))
     if head >> 16 not in (_WAITING, _ROW):
         return
@@ -77,7 +91,7 @@ def _write(
     last_step = (head & 0xFFFF) << 16 | int(min(max(float32s(cells)[1], 0), 0xFFFF))
     if slot and last_step >= store_at(store).cut_steps:  # Otherwise it comes back as it went.
         before_change(store, entry.table, entry.hash, record_of(store, slot), slot & WAITS)
-    size = WAITING_BYTES if waits else size
+    size = record_bytes(store, entry.table, waits)
     if not slot or slot & WAITS != waits:
         index = index_at(index_address(store, entry.table, entry.hash))
         if not reserve(store, index, entry.hash, index.used + 1):
@@ -94,7 +108,7 @@ def _write(
         int64s(index.slots)[place] = slot
         tally_of(store, lane, entry.table).admitted += admits and waits == 0
     record_at(record_of(store, slot)).last_step = last_step
-    _copy_values(record_of(store, slot), cells, size)
+    _copy_values(store, entry, slot, cells, True)
 
 
 @jit
@@ -109,6 +123,8 @@ def move_records(store: int, channel_address: int, action: int) -> None:
         first, end = int64s(plan.bounds)[lane], int64s(plan.bounds)[lane + 1]
         for at in range(first, end, ENTRY_BYTES):
             entry_at(at).record = 0
+        if not in_memory(store, lane, first, end, TO_PULL if action == READ else TO_PUSH):
+            end = first
         guess_records(store, first, end)
         for at in range(first, end, ENTRY_BYTES):
             if at + AHEAD < end:
@@ -122,11 +138,11 @@ def move_records(store: int, channel_address: int, action: int) -> None:
             width = int64s(channel.widths)[entry.table]
             cells, slot = floats_of(plan, entry, width), _slot_of(store, entry)
             if action != READ:
-                _write(store, lane, entry, slot, cells, 4 * width, action == TAKE_BACK)
+                _write(store, lane, entry, slot, cells, action == TAKE_BACK)
             elif slot:
                 record, waits = record_of(store, slot), slot & WAITS
                 last_step = np.int64(record_at(record).last_step)
                 float32s(cells)[0] = (_WAITING if waits else _ROW) << 16 | last_step >> 16
                 float32s(cells)[1] = last_step & 0xFFFF
-                _copy_values(cells, record, WAITING_BYTES if waits else 4 * width)
+                _copy_values(store, entry, slot, cells, False)
         unlock(mutex)

@@ -18,6 +18,15 @@ from slotrain._native.memory import (
 )
 from slotrain._native.vector import SPAN, load, put
 from slotrain.pserver.kernels.changes import ABSENT, before_change, note, wait_for_writer
+from slotrain.pserver.kernels.cold import TO_PULL, TO_PUSH, in_memory
+from slotrain.pserver.kernels.halves import (
+    NEAREST,
+    pack,
+    pack_weights,
+    rounding_seed,
+    unpack,
+    unpack_weights,
+)
 from slotrain.pserver.kernels.index import (
     HASH_TAG,
     LOW_32,
@@ -54,7 +63,7 @@ from slotrain.pserver.kernels.layout import (
 from slotrain.pserver.kernels.optimizers import optimize
 from slotrain.pserver.kernels.order import enter, leave
 from slotrain.pserver.kernels.plans import floats_of
-from slotrain.pserver.kernels.sums import GOLDEN, link, sum_dense, sum_of_key
+from slotrain.pserver.kernels.sums import GOLDEN, SCRATCH_ROW, link, sum_dense, sum_of_key
 
 #: How many entries lie between a prefetch and its use.
 AHEAD = 12 * ENTRY_BYTES
@@ -91,7 +100,9 @@ def load_record(store: int, entry: Any, to_write: bool) -> None:
     """An entry with no record loads the arena's first bytes, which costs less than a branch."""
     table = table_at(store_at(store).tables + entry.table * TABLE_BYTES)
     line = max(entry.record, store_at(store).arena)
-    last = line + (table.row_bytes if to_write else WEIGHTS + 4 * table.width) - 1
+    last = (
+        line + (table.row_bytes if to_write else WEIGHTS + (4 * table.width >> table.is_half)) - 1
+    )
     while True:
         if to_write:
             prefetch_to_write(line)
@@ -113,7 +124,7 @@ def _first_value(table: Any, hashed: int, row: int) -> None:
 
 
 @inline
-def _find_or_admit(store: int, lane: int, entry: Any, shows: Any, step: int) -> int:
+def _find_or_admit(store: int, lane: int, entry: Any, shows: Any, step: int, floats: int) -> int:
     """The key's row, made now if it has earned one. Otherwise 0, and the sighting is counted."""
     table = table_at(store_at(store).tables + entry.table * TABLE_BYTES)
     index = index_at(index_address(store, entry.table, entry.hash))
@@ -149,10 +160,12 @@ def _find_or_admit(store: int, lane: int, entry: Any, shows: Any, step: int) -> 
         return 0
     tally_of(store, lane, entry.table).admitted += 1
     record.shows, record.clicks = seen, 0
-    _first_value(table, entry.hash, address + WEIGHTS)
-    state_floats = (table.row_bytes - WEIGHTS) // 4 - table.width
-    for i in range(0, state_floats, SPAN):
-        put(address + WEIGHTS + 4 * table.width, i, state_floats, np.float32(0))
+    words = (table.row_bytes - WEIGHTS) // 4
+    for i in range(0 if table.is_half else table.width, words, SPAN):
+        put(address + WEIGHTS, i, words, np.float32(0))
+    _first_value(table, entry.hash, floats if table.is_half else address + WEIGHTS)
+    if table.is_half:
+        pack_weights(table, address + WEIGHTS, floats, NEAREST)
     return address
 
 
@@ -163,6 +176,8 @@ def _push(store: int, lane: int, plan: Any, scratch: int) -> None:
     if int64s(plan.stamps)[lane] != lane_at(store_at(store).lanes + lane * LANE_BYTES).stamp:
         for at in range(first, end, ENTRY_BYTES):
             entry_at(at).record = min(entry_at(at).record, 0)
+    if not in_memory(store, lane, first, end, TO_PUSH):
+        return
     guess_records(store, first, end)
     for at in range(first - AHEAD, end, ENTRY_BYTES):
         if at + AHEAD < end:
@@ -176,7 +191,7 @@ def _push(store: int, lane: int, plan: Any, scratch: int) -> None:
         gradient, shows, clicks = sum_of_key(plan, entry, table.width, scratch)
         address = entry.record
         if address == 0 or record_at(address).check != entry.hash & LOW_32:
-            address = _find_or_admit(store, lane, entry, shows, step)
+            address = _find_or_admit(store, lane, entry, shows, step, scratch + SCRATCH_ROW)
             if address == 0:
                 continue
         before_change(store, entry.table, entry.hash, address, 0)
@@ -186,15 +201,22 @@ def _push(store: int, lane: int, plan: Any, scratch: int) -> None:
         record.clicks = record.clicks * decay + clicks
         record.last_step = max(step, record.last_step + 0)
         tally = tally_of(store, lane, entry.table)
-        optimize(table, tally, address + WEIGHTS, gradient, table.lr * lr_scale, step + 1)
+        row = scratch + SCRATCH_ROW if table.is_half else address + WEIGHTS
+        if table.is_half:
+            unpack(table, row, address + WEIGHTS)
+        optimize(table, tally, row, gradient, table.lr * lr_scale, step + 1)
+        if table.is_half:
+            pack(table, address + WEIGHTS, row, rounding_seed(table, entry.hash, step))
 
 
 @inline
-def _pull(store: int, lane: int, plan: Any, training: bool) -> int:
+def _pull(store: int, lane: int, plan: Any, training: bool, scratch: int) -> int:
     """Copy out a lane's rows, and count the keys that have none."""
     first, end = int64s(plan.bounds)[lane], int64s(plan.bounds)[lane + 1]
     int64s(plan.stamps)[lane] = lane_at(store_at(store).lanes + lane * LANE_BYTES).stamp
     missing = 0
+    if not in_memory(store, lane, first, end, TO_PULL):
+        return 0
     guess_records(store, first, end)
     for at in range(first - AHEAD, end, ENTRY_BYTES):
         if at + AHEAD < end:
@@ -209,6 +231,9 @@ def _pull(store: int, lane: int, plan: Any, training: bool) -> int:
             index = index_at(index_address(store, entry.table, entry.hash))
             slot = int64s(index.slots)[find(store, index, entry.hash)]
             entry.record = record_of(store, slot) if slot and slot & WAITS == 0 else 0
+        if entry.record and table.is_half:
+            unpack_weights(table, row, entry.record + WEIGHTS)
+            continue
         if entry.record:
             for i in range(0, width, SPAN):
                 put(row, i, width, load(entry.record + WEIGHTS, i, width))
@@ -216,6 +241,9 @@ def _pull(store: int, lane: int, plan: Any, training: bool) -> int:
         missing += 1
         if training and table.admit_after <= 1 and not table.frozen:
             _first_value(table, entry.hash, row)
+            if table.is_half:
+                pack_weights(table, scratch, row, NEAREST)
+                unpack_weights(table, row, scratch)
     return missing
 
 
@@ -255,7 +283,7 @@ def _visit_lanes(
             copy_bytes(dense_out + 4 * start, total, 4 * (end - start))
         if pull:
             pulling -= nanoseconds()
-            missing += _pull(store, lane, plan_at(pull), channel.training)
+            missing += _pull(store, lane, plan_at(pull), channel.training, channel.scratch)
             pulling += nanoseconds()
         unlock(address)
     return missing, pulling

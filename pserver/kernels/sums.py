@@ -19,7 +19,9 @@ GOLDEN = 0x1E3779B97F4A7C15
 #: The scratch memory is a stack of subtrees that wait for their neighbours, and a row for each.
 _TERM = np.dtype([("floats", "i8"), ("part", "i8"), ("shows", "f4"), ("clicks", "f4")])
 _TERM_BYTES, _DEPTH, _WIDEST = 32, 16, 4096
-SCRATCH_BYTES = _DEPTH * (_TERM_BYTES + 4 * _WIDEST)
+#: After them comes room for a row of 16 bits as floats, with its state.
+SCRATCH_ROW = _DEPTH * (_TERM_BYTES + 4 * _WIDEST)
+SCRATCH_BYTES = SCRATCH_ROW + 3 * 4 * _WIDEST
 _PAST_ALL_PARTS = 1 << 62
 _DENSE_FLOATS = 1024
 _term_at = struct_at(_TERM)

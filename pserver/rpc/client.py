@@ -60,11 +60,14 @@ class RemoteParameters(Parameters):
     def _open(self, number: int) -> None:
         link = self._links[number]
         # A server of an earlier release refuses a setting that it does not know.
-        config_json = self.config.model_dump_json(exclude_defaults=True)
+        config_json = self.config.model_dump_json(exclude={"disk"}, exclude_defaults=True)
         request = messages.OpenRequest(
             config_json=config_json, number=number, servers=len(self._links)
         )
-        link.store_id = link.call("Open", request, timeout_s=_OPEN_TIMEOUT_S).store_id
+        reply = link.call("Open", request, timeout_s=_OPEN_TIMEOUT_S)
+        if self.config.disk and not reply.has_disk:
+            raise InputError(f"the parameter server at {link.address} was started without --disk")
+        link.store_id = reply.store_id
 
     @property
     def peers(self) -> Peers:

@@ -12,6 +12,7 @@ from slotrain.pserver.config import StoreConfig, Tls
 from slotrain.pserver.faults import BadRequestError, OverBudgetError
 from slotrain.pserver.rpc import wire
 from slotrain.pserver.rpc.link import Link
+from slotrain.pserver.store import Keys
 from slotrain.pserver.table.cuts import View
 from slotrain.pserver.table.partition import Cut, StoreStats, Sweep
 from slotrain.pserver.table.records import HashRange, Records
@@ -34,6 +35,10 @@ class RemotePartition:
 
     def stats(self) -> StoreStats:
         return wire.stats_in(self._link.call("Count", messages.Done()))
+
+    def prefetch(self, keys: Keys) -> None:
+        request = messages.Keys(values=keys.values.tobytes(), starts=keys.starts.tobytes())
+        self._link.call("Prefetch", request)
 
     def clear(self, history: StoreStats) -> None:
         self._link.call("Clear", wire.stats_message(history))

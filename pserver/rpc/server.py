@@ -40,13 +40,14 @@ class Server:
         token: str | None = None,
         tls: Tls | None = None,
         budget_bytes: int | None = None,
+        disk: str | None = None,
     ) -> None:
         host = host.strip("[]")
         if not 0 <= port < 1 << 16:
             raise InputError(f"a port is from 0 to 65535, not {port}")
         access = Access(host, token, "pserver")
         wire.keep_freed_memory()
-        self._service = Service(budget_bytes)
+        self._service = Service(budget_bytes, disk)
         options = [
             *wire.shared_options(),
             ("grpc.so_reuseport", 0),

@@ -17,10 +17,11 @@ from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.faults import BadRequestError, OutOfTurnError, OverBudgetError
 from slotrain.pserver.kernels.layout import SHARDS
 from slotrain.pserver.rpc import wire
-from slotrain.pserver.store import Pull, Push, PushId
+from slotrain.pserver.store import Keys, Pull, Push, PushId
 from slotrain.pserver.table.channel import Channel, Summed, stage_kernel
 from slotrain.pserver.table.checks import Shapes
 from slotrain.pserver.table.cuts import View
+from slotrain.pserver.table.log import check_folder
 from slotrain.pserver.table.partition import Partition, ServerPart, Sweep, exchange_kernel
 from slotrain.pserver.table.records import HashRange
 from slotrain.pserver.table.tables import checked_range
@@ -30,8 +31,10 @@ _SPARE_CHANNELS = 8
 
 
 class Service:
-    def __init__(self, budget_bytes: int | None = None) -> None:
-        self._budget_bytes = budget_bytes
+    def __init__(self, budget_bytes: int | None = None, disk: str | None = None) -> None:
+        self._budget_bytes, self._disk = budget_bytes, disk
+        if disk is not None:
+            check_folder(disk)
         self._opening = threading.Lock()
         self._store: _OpenStore | None = None
 
@@ -77,6 +80,9 @@ class Service:
         if not part.number < part.servers <= SHARDS:
             raise BadRequestError(f"it cannot be server {part.number} of {part.servers}")
         store_id = hashlib.sha256(f"{part}{config.model_dump_json()}".encode()).hexdigest()[:16]
+        if config.disk:
+            raise BadRequestError("config_json: a server takes its folder from --disk alone")
+        config = config.model_copy(update={"disk": self._disk})
         if self._budget_bytes:
             budget = min(self._budget_bytes, config.budget_bytes or self._budget_bytes)
             config = config.model_copy(update={"budget_bytes": budget})
@@ -97,7 +103,7 @@ class Service:
                 held.abort("the server was opened with other settings")
                 self._store = None
             self._store = self._store or _OpenStore(store_id, Partition(config, part))
-        return messages.OpenReply(store_id=store_id)
+        return messages.OpenReply(store_id=store_id, has_disk=bool(self._disk))
 
 
 class _OpenStore:
@@ -108,6 +114,12 @@ class _OpenStore:
         self.calls: dict[str, Callable[[Any], Any]] = {
             "Exchange": lambda request: self._exchange(request, records=False),
             "ExchangeRecords": lambda request: self._exchange(request, records=True),
+            "Prefetch": lambda request: partition.prefetch(
+                Keys(
+                    wire.array(request.values, np.uint64, "values"),
+                    wire.array(request.starts, np.int64, "starts"),
+                )
+            ),
             "StartAt": lambda request: partition.start_at(request.generation, request.step),
             "Abort": lambda request: partition.abort(wire.clipped(request.reason)),
             "SetDense": lambda request: partition.set_dense(

@@ -15,6 +15,7 @@ from slotrain.errors import InputError
 from slotrain.proto import pserver_pb2 as messages
 from slotrain.pserver.faults import BadRequestError
 from slotrain.pserver.store import Keys
+from slotrain.pserver.table.disk import DiskStats
 from slotrain.pserver.table.partition import StoreStats
 from slotrain.pserver.table.records import Records, TableStats
 
@@ -177,9 +178,11 @@ def records_in(message: messages.Records, cell_count: int) -> Records:
 
 
 def stats_message(stats: StoreStats) -> messages.Census:
-    return messages.Census(steps=stats.steps, tables=[table._asdict() for table in stats.tables])
+    tables = [table._asdict() for table in stats.tables]
+    return messages.Census(steps=stats.steps, tables=tables, disk=stats.disk._asdict())
 
 
 def stats_in(message: messages.Census) -> StoreStats:
     tables = [[getattr(table, name) for name in TableStats._fields] for table in message.tables]
-    return StoreStats(message.steps, [TableStats(*table) for table in tables])
+    disk = DiskStats(*(getattr(message.disk, name) for name in DiskStats._fields))
+    return StoreStats(message.steps, [TableStats(*table) for table in tables], disk)

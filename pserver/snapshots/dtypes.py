@@ -1,4 +1,4 @@
-"""The bytes of a shrunk row. `kernels/lookup.py` decodes them to the same bits."""
+"""The bytes of a saved row. `kernels/lookup.py` decodes them to the same bits."""
 
 from typing import Any, Literal
 
@@ -44,7 +44,7 @@ def encode(weights: F32, dtype: Dtype) -> U8:
 
 def decode(rows: NDArray[Any], dtype: Dtype) -> F32:
     if dtype != "int8":
-        return rows.view(ELEMENTS[dtype]).astype(np.float32)
+        return rows.view(ELEMENTS[dtype]).astype(np.float32, copy=False)
     heads = (rows[:, :_HEAD_BYTES].view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     with np.errstate(all="ignore"):
         weights: F32 = rows[:, _HEAD_BYTES:] * heads[:, :1] + heads[:, 1:]

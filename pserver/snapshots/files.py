@@ -7,7 +7,7 @@ A shard is two safetensors files. For the table at place T in the manifest they 
               T.waiting_keys, T.waiting_last_step, T.waiting_counts (shows),
               T.removed, T.waiting_removed (keys that the parent has and this snapshot lacks)
 
-A shrunk shard is only the first file. Its T.weights are in the table's dtype, and a delta's
+T.weights are in the table's dtype. A shrunk shard is only the first file, and a delta's
 T.removed is there too. Where T.keys would repeat another table's, T.keys_as has that table's
 place instead. The first shard of a full snapshot adds new_shares, which stands in for the counts.
 """
@@ -31,6 +31,7 @@ from numpy.typing import NDArray
 from slotrain._native import F32, U64
 from slotrain._storage import Folder
 from slotrain.errors import InputError, SlotrainError
+from slotrain.pserver.snapshots import dtypes
 from slotrain.pserver.snapshots.manifest import (
     MANIFEST,
     Manifest,
@@ -230,7 +231,10 @@ class Snapshot:
             columns.append(weights.rows(table, saved)[1])
             columns.append(state.get(f"{prefix}optimizer", "F32", len(hashes), saved.state_floats))
         inside = between(hashes, hash_range.first, hash_range.last)
-        own = Records(hashes[inside], np.hstack([c[inside].view(np.uint32) for c in columns]))
+        columns = [column[inside] for column in columns]
+        if not waiting:
+            columns[2] = dtypes.decode(columns[2], saved.row_dtype)
+        own = Records(hashes[inside], np.hstack([column.view(np.uint32) for column in columns]))
         return own, self._removed(prefix, hash_range)
 
     def _removed(self, prefix: str, hash_range: HashRange) -> U64:
@@ -336,4 +340,5 @@ def _tensors_of(
     if waiting:
         return {f"waiting_{name}": tensor for name, tensor in tensors.items()}
     state = WEIGHTS + table.width
-    return tensors | {"weights": floats[:, WEIGHTS:state], "optimizer": floats[:, state:]}
+    weights = floats[:, WEIGHTS:state].astype(dtypes.ELEMENTS[table.row_dtype], "C")
+    return tensors | {"weights": weights, "optimizer": floats[:, state:]}

@@ -11,7 +11,9 @@ from slotrain.errors import InputError, first_fault
 from slotrain.pserver.snapshots.dtypes import Dtype, row_bytes
 
 MANIFEST = "manifest.json"
-FORMAT = FileVersion("slotrain-tables", 3, "the manifest of a snapshot of tables")
+FORMAT = FileVersion("slotrain-tables", 4, "the manifest of a snapshot of tables")
+#: In place of the name of an optimizer.
+SHRUNK = "none"
 
 Count = Annotated[int, Field(ge=0, lt=2**62)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -38,7 +40,7 @@ class SavedTable(_Entry):
     waiting: Count
     admitted: Count
     evicted: Count
-    #: Only a shrunk table has one.
+    #: Of the weights. A table that was trained in fp32 has none, unless it is shrunk.
     dtype: Dtype | None = None
 
     @property
@@ -50,9 +52,9 @@ class SavedTable(_Entry):
         return row_bytes(self.row_dtype, self.width)
 
     @property
-    def form(self) -> tuple[str, int, int, Dtype | None]:
+    def form(self) -> tuple[str, int, int, Dtype | None, bool]:
         """A delta's table builds on its parent's table of the same form, if there is one."""
-        return self.name, self.width, self.state_floats, self.dtype
+        return self.name, self.width, self.state_floats, self.dtype, self.optimizer == SHRUNK
 
 
 class SavedFile(_Entry):
@@ -122,6 +124,8 @@ class Manifest(_Entry):
     def write(self, folder: Folder, parent: "Manifest | None" = None) -> None:
         """It takes the lowest version that will do, so that older releases read all they can."""
         version = 3 if self.shrunk else 2 if parent and parent.bits > self.bits else 1
+        if not self.shrunk and any(table.dtype for table in self.tables):
+            version = 4
         FORMAT._replace(version=version).write(folder, MANIFEST, self._body, indent=1)
 
     @classmethod

@@ -17,6 +17,7 @@ from slotrain._storage import Folder
 from slotrain.errors import InputError
 from slotrain.pserver.faults import BadRequestError
 from slotrain.pserver.kernels.lookup import DTYPES, gather_rows, look_up, merge_delta
+from slotrain.pserver.snapshots.dtypes import decode
 from slotrain.pserver.snapshots.files import Snapshot, Tensors, over_shards
 from slotrain.pserver.snapshots.manifest import Manifest
 from slotrain.pserver.snapshots.mapping import is_mapped, own_pages
@@ -234,7 +235,11 @@ def _new_shares(folder: Folder, full: Manifest, first: Tensors) -> list[float]:
     except InputError:  # A server may have been given only the weights.
         return [math.nan] * len(full.tables)
     return [
-        new_share(first.rows(n, table)[1].view("f4"), state.shows(n, False), state.shows(n, True))
+        new_share(
+            decode(first.rows(n, table)[1], table.row_dtype),
+            state.shows(n, False),
+            state.shows(n, True),
+        )
         for n, table in enumerate(full.tables)
     ]
 

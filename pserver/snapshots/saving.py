@@ -4,7 +4,7 @@ import contextlib
 import secrets
 from collections.abc import Collection, Sequence
 from concurrent import futures
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,17 +12,17 @@ from slotrain._native import U64
 from slotrain._storage import Folder
 from slotrain._threads import cores, give_way
 from slotrain.errors import InputError, SlotrainError
-from slotrain.pserver.config import StoreConfig
+from slotrain.pserver.config import StoreConfig, TableConfig
 from slotrain.pserver.faults import StoreError
 from slotrain.pserver.snapshots import files, shrinking
 from slotrain.pserver.snapshots.manifest import Manifest, Parent, SavedTable, Shrunk
 from slotrain.pserver.snapshots.shares import Servers, total_of
 from slotrain.pserver.snapshots.shrinking import Written
 from slotrain.pserver.table.cuts import View
-from slotrain.pserver.table.records import HashRange, Records, hash_ranges, joined
+from slotrain.pserver.table.records import HashRange, Records, TableStats, hash_ranges, joined
 from slotrain.pserver.table.tables import state_floats
 
-_ALL = HashRange(0, 0)
+_ALL, _EMPTY = HashRange(0, 0), TableStats(0, 0, 0, 0, 0)
 #: Where a delta is optional: tables under this size are saved whole, and chains end at this length.
 _WHOLE_BYTES, _CHAIN_MAX = 1 << 20, 16
 
@@ -46,6 +46,14 @@ class _Plan(NamedTuple):
     is_delta: bool
 
 
+def as_saved(table: TableConfig, stats: TableStats = _EMPTY) -> SavedTable:
+    fields: dict[str, Any] = {name: n for name, n in stats._asdict().items() if name != "bytes"}
+    if table.settings.precision != "fp32":
+        fields["dtype"] = table.settings.precision
+    fields |= {"optimizer": table.settings.optimizer_name, "state_floats": state_floats(table)}
+    return SavedTable(name=table.name, width=table.width, **fields)
+
+
 class Saving:
     """It is made while no push is in flight. If `holds`, pushes may go on until `finish` ends."""
 
@@ -66,16 +74,7 @@ class Saving:
         known = [cut.changed for cut in cuts if cut.changed is not None]
         self._changed = sum(known) if self.holds and len(known) == len(cuts) else None
         self._stats = total_of([cut.stats for cut in cuts])
-        self._tables = [
-            SavedTable(
-                name=table.name,
-                width=table.width,
-                optimizer=table.settings.optimizer_name,
-                state_floats=state_floats(table),
-                **{name: count for name, count in stats._asdict().items() if name != "bytes"},
-            )
-            for table, stats in zip(config.tables, self._stats.tables, strict=True)
-        ]
+        self._tables = list(map(as_saved, config.tables, self._stats.tables))
 
     def finish(
         self, folder: Folder, parent: Folder | None = None, in_background: bool = False
@@ -147,6 +146,7 @@ class Saving:
         """That of the tables, or about that of some of their keys."""
         counts = [(t, w, t.waiting if w else t.keys) for t in self._tables for w in (False, True)]
         size = sum((8 + 4 * files.cell_count(table, w)) * count for table, w, count in counts)
+        size -= sum(table.keys * (4 * table.width - table.row_bytes) for table in self._tables)
         keys = sum(count for *_, count in counts)
         return size if changed is None else size * changed // max(keys, 1)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from slotrain.pserver.table.disk import DiskStats
 from slotrain.pserver.table.partition import AnyPartition, ServerPart, StoreStats
 from slotrain.pserver.table.records import HashRange, TableStats
 
@@ -32,4 +33,5 @@ class Servers(NamedTuple):
 
 def total_of(shares: Sequence[StoreStats]) -> StoreStats:
     totals = np.sum([share.tables for share in shares], axis=0).tolist()
-    return StoreStats(max(share.steps for share in shares), [TableStats(*row) for row in totals])
+    disk = DiskStats(*np.sum([share.disk for share in shares], axis=0).tolist())
+    return StoreStats(max(one.steps for one in shares), [TableStats(*row) for row in totals], disk)

@@ -11,7 +11,7 @@ from slotrain._storage import Folder
 from slotrain.errors import InputError
 from slotrain.pserver.config import FROZEN
 from slotrain.pserver.snapshots import dtypes, files
-from slotrain.pserver.snapshots.manifest import Manifest, SavedTable, Shard, Shrunk
+from slotrain.pserver.snapshots.manifest import SHRUNK, Manifest, SavedTable, Shard, Shrunk
 from slotrain.pserver.table.records import SHOWS, WEIGHTS, HashRange, Records, keys_of
 
 #: Fewer keys may well be equally frequent without being one-offs.
@@ -37,7 +37,8 @@ def shrink(source: files.Snapshot, folder: Folder, shrunk: Shrunk) -> Manifest:
             records = source.records(table, waiting, hash_range)
         else:
             hashes, rows = source.rows(tables[table], hash_range)
-            cells = np.pad(rows.view(np.float32), ((0, 0), (WEIGHTS, 0)), constant_values=np.nan)
+            weights = dtypes.decode(rows, tables[table].row_dtype)
+            cells = np.pad(weights, ((0, 0), (WEIGHTS, 0)), constant_values=np.nan)
             records = Records(hashes, cells.view(np.uint32)).where(slice(0 if waiting else None))
         return records, np.empty(0, np.uint64)
 
@@ -64,7 +65,7 @@ def shrunk_manifest(whole: Manifest, shrunk: Shrunk, counted: Sequence[Written] 
 def _shrunk_table(table: SavedTable, shrunk: Shrunk) -> SavedTable:
     dtype = dtypes.dtype_for(shrunk.dtype, table.width)
     return table.model_copy(
-        update={"optimizer": "none", "state_floats": 0, "waiting": 0, "dtype": dtype}
+        update={"optimizer": SHRUNK, "state_floats": 0, "waiting": 0, "dtype": dtype}
     )
 
 

@@ -19,6 +19,8 @@ _NOTED_SHARE, _NOTES_MIN = 0.25, 128
 _JOURNALS_MAX = 64
 #: Of the tables' memory. Past this, pushes wait for the writer.
 _COPIED_SHARE, _COPIED_MIN = 1 / 6, 8 << 20
+#: Lets addresses be set aside for more than the machine's memory.
+MAP_NORESERVE = 0x4000
 
 
 class View(NamedTuple):
@@ -56,15 +58,19 @@ class Cuts:
     def steps(self) -> int:
         return int(self._store["cut_steps"][0])
 
-    def make(self, cut: int, steps: int, keys: I64, row_bytes: I64) -> bool:
-        """Hold the records as they are. `keys` is by shard and table. False without the room."""
+    def make(self, cut: int, steps: int, keys: I64, row_bytes: I64, most_bytes: int) -> bool:
+        """Hold the records as they are. `keys` is by shard and table. False without the room.
+
+        A journal, and the copies, should each take no more than `most_bytes`.
+        """
         with self._changing:
             if self._journals and self._journals[-1].cut == cut:
                 return self._held == cut
             self.release(self._held, HashRange(0, 0))
             sizes = -(-(keys @ (row_bytes + layout.COPY_HEAD_BYTES)) // mmap.PAGESIZE)
             sizes *= mmap.PAGESIZE
-            notes_max = int(keys.sum(axis=1).max() * _NOTED_SHARE) + _NOTES_MIN
+            share = min(_NOTED_SHARE, most_bytes / layout.NOTE_BYTES / max(keys.sum(), 1))
+            notes_max = int(keys.sum(axis=1).max() * share) + _NOTES_MIN
             try:  # Only addresses are set aside.
                 copies = _reserved(int(sizes.sum()))
                 notes = np.frombuffer(_reserved(len(keys) * notes_max * layout.NOTE_BYTES), "u1")
@@ -81,7 +87,7 @@ class Cuts:
                 changes["copies"] = np.frombuffer(copies, "u1").ctypes.data + self._starts
                 changes["copies_max"], changes["latest"] = sizes, _addresses(self._latest)
                 self._store["cut_steps"] = steps
-                self._store["copies_allowed"] = max(allowed, _COPIED_MIN)
+                self._store["copies_allowed"] = max(min(allowed, most_bytes), _COPIED_MIN)
                 self._journals.append(journal)
             self._held, self._copies = cut, copies
             return True
@@ -160,7 +166,7 @@ class Cuts:
 
 
 def _reserved(size_bytes: int) -> mmap.mmap:
-    return mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
 
 
 def _addresses(rows: NDArray[Any]) -> I64:

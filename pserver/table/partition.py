@@ -12,13 +12,15 @@ from numba import types
 from slotrain._native import F32, U64
 from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.faults import BadRequestError
-from slotrain.pserver.kernels import loans, step
+from slotrain.pserver.kernels import cold, loans, step
 from slotrain.pserver.kernels.layout import LANES, SHARDS, STEPS_MAX
 from slotrain.pserver.kernels.order import WAITING
-from slotrain.pserver.store import Pull, Push, PushId, Timing
+from slotrain.pserver.store import Keys, Pull, Push, PushId, Timing
 from slotrain.pserver.table.channel import Channel, Summed
 from slotrain.pserver.table.checks import NO_FLOATS, Shapes, pinned
 from slotrain.pserver.table.cuts import View
+from slotrain.pserver.table.disk import DiskStats
+from slotrain.pserver.table.log import check_folder
 from slotrain.pserver.table.push_order import Applied, PushOrder
 from slotrain.pserver.table.recall import Recall
 from slotrain.pserver.table.records import (
@@ -28,6 +30,7 @@ from slotrain.pserver.table.records import (
     Records,
     TableStats,
     hash_ranges,
+    hashes_of,
     range_bits,
 )
 from slotrain.pserver.table.tables import HostTables, record_shapes
@@ -55,10 +58,15 @@ class ServerPart(NamedTuple):
     def last(self) -> int:
         return ServerPart(self.number + 1, self.servers).first - 1
 
+    @property
+    def shards(self) -> range:
+        return range(self.first >> 56, (self.last >> 56) + 1)
+
 
 class StoreStats(NamedTuple):
     steps: int
     tables: list[TableStats]
+    disk: DiskStats = DiskStats()
 
 
 class Cut(NamedTuple):
@@ -95,6 +103,9 @@ class AnyPartition(Protocol):
     def get_dense(self) -> F32: ...
 
     def stats(self) -> StoreStats: ...
+
+    def prefetch(self, keys: Keys) -> None:
+        """Read these keys' records from any disk, as they will soon be pulled."""
 
     def clear(self, history: StoreStats) -> None:
         """Drop every key, and take over the steps and the counts of rows admitted and evicted."""
@@ -137,7 +148,9 @@ class Partition:
         self.config = config
         self.part = part
         dense = part.dense(config.dense_size)
-        self.tables = HostTables(config, np.zeros(dense.stop - dense.start, np.float32))
+        if config.disk:
+            check_folder(config.disk)
+        self.tables = HostTables(config, np.zeros(dense.stop - dense.start, "f4"), part.shards)
         self.shapes = Shapes(config.tables, len(self.tables.dense))
         self.record_shapes = record_shapes(config)
         self.order = PushOrder(config, self.tables.address)
@@ -189,7 +202,10 @@ class Partition:
     ) -> Outcome:
         tables, order, sweep = self.tables, self.order, 0
         if push is None:
-            return self._run(tables, channel, None, True, NO_FLOATS)
+            outcome = self._run(tables, channel, None, True, NO_FLOATS)
+            if tables.disk:
+                tables.check_budget()
+            return outcome
         if dense_out is None:
             dense_out = NO_FLOATS
         elif order.is_sync and count == self.config.workers and push.dense is not None:
@@ -300,14 +316,22 @@ class Partition:
         return self.tables.dense.copy()
 
     def stats(self) -> StoreStats:
-        return StoreStats(self.order.steps, self.tables.stats())
+        tables = self.tables
+        disk = tables.disk.stats() if tables.disk else DiskStats()
+        return StoreStats(self.order.steps, tables.stats(), disk)
+
+    def prefetch(self, keys: Keys) -> None:
+        count, tables = self.shapes.measure(keys)[0], self.tables
+        if tables.disk:
+            numbers = np.repeat(np.arange(len(keys.starts) - 1), np.diff(keys.starts))
+            tables.disk.fetch(numbers, hashes_of(keys.values[:count]), cold.AHEAD_OF_STEPS)
 
     def clear(self, history: StoreStats) -> None:
         if len(history.tables) not in (0, len(self.config.tables)):
             raise BadRequestError(f"counts came for {len(history.tables)} tables")
         if not 0 <= history.steps <= STEPS_MAX:
             raise BadRequestError(f"a table cannot have had {history.steps} steps")
-        tables = HostTables(self.config, self.get_dense())
+        tables = HostTables(self.config, self.get_dense(), self.part.shards)
         for number, stats in enumerate(history.tables):
             tables.set_history(number, stats.admitted, stats.evicted)
         self.order.replace_tables(tables.address, history.steps)

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import itertools
 import mmap
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -17,12 +18,13 @@ from slotrain._memory import address_room, memory_rooms, size_text
 from slotrain._native import F32, U64
 from slotrain.pserver.config import StoreConfig, TableConfig
 from slotrain.pserver.faults import BadRequestError, OverBudgetError, UnknownTableError
-from slotrain.pserver.kernels import bulk, changes, layout, loans
+from slotrain.pserver.kernels import bulk, changes, cold, halves, layout, loans
 from slotrain.pserver.kernels.index import HASH_TAG
 from slotrain.pserver.kernels.optimizers import OPTIMIZERS
 from slotrain.pserver.table.channel import Channel
 from slotrain.pserver.table.checks import Shapes, pinned, read_only
-from slotrain.pserver.table.cuts import Cuts, View
+from slotrain.pserver.table.cuts import MAP_NORESERVE, Cuts, View
+from slotrain.pserver.table.disk import BUDGET_MAX, DiskTier, Memory
 from slotrain.pserver.table.records import (
     LAST_STEP,
     SHOWS,
@@ -36,17 +38,20 @@ from slotrain.pserver.table.records import (
 
 _HUGE_PAGE = 2 << 20
 _LOOK_EVERY_BYTES = 64 << 20
+#: With a disk, a journal and the copies of a cut each get this part of the budget on top of it.
+_CUT_SHARE = 16
 _NUMBERS = itertools.count()
 _PLACE = (types.int64, types.int64, types.int64)
 _RECORDS = types.int64[::1], types.uint32[:, ::1]
 _LIBC = ctypes.CDLL(None)
 _BULK_TYPES: dict[Any, tuple[Any, ...]] = {
-    bulk.scan: (*_PLACE, types.int64, types.int64, *_RECORDS),
+    bulk.scan: (*_PLACE, types.int64, types.int64, *_RECORDS, cold.ITEMS),
     bulk.scan_copies: (*_PLACE, types.int64, types.int64, *_RECORDS),
     bulk.read: (*_PLACE, *_RECORDS),
     bulk.insert: (*_PLACE, read_only(types.int64), read_only(types.uint32, 2), types.int64),
     bulk.remove: (*_PLACE, read_only(types.int64)),
     loans.move_records: _PLACE,
+    halves.convert: (*_PLACE, read_only(types.uint32, 2), _RECORDS[1]),
     bulk.score: (*_PLACE, read_only(types.uint32, 2), types.float32[::1]),
 }
 
@@ -65,25 +70,43 @@ def cell_count(table: TableConfig, waiting: bool) -> int:
     return WAITING_CELLS if waiting else WEIGHTS + table.width + state_floats(table)
 
 
+def _state_parts(table: TableConfig) -> tuple[int, int]:
+    """The floats that belong to single weights, and to the row as a whole."""
+    of_row = state_floats(table.model_copy(update={"width": 0}))
+    return state_floats(table) - of_row, of_row
+
+
+def row_bytes(table: TableConfig) -> int:
+    """Of a record as it is stored. Outside the tables its cells are always float32."""
+    if table.settings.precision == "fp32":
+        return 4 + 4 * cell_count(table, False)
+    of_weights, of_row = _state_parts(table)
+    return layout.WEIGHTS + 4 * (-(-table.width // 2) + -(-of_weights // 2) + of_row)
+
+
 def record_shapes(config: StoreConfig) -> Shapes:
     """Of exchanges in which keys travel with their whole records."""
     return Shapes(config.tables, 0, [1 + cell_count(table, False) for table in config.tables])
 
 
-def _budget_and_arena(budget_bytes: int | None) -> tuple[int, int]:
+def budget_and_arena(config: StoreConfig) -> tuple[int, int]:
     """The room past the budget lets the last step finish."""
+    budget_bytes = config.budget_bytes
     memory = min(layout.ARENA_BYTES_MAX, *(room.total for room in memory_rooms()))
     if (addresses := address_room()) and not budget_bytes:
         # Tables that replace these are made before these are freed, and the rows need room too.
         memory = min(memory, max(addresses.left // 3, 2 * _HUGE_PAGE))
     budget = min(budget_bytes or memory, memory * 4 // 5)
+    if config.disk:
+        budget = min(budget, budget_bytes or memory // 2, BUDGET_MAX)
+        return budget, 2 * budget + (256 << 20)
     return budget, min(memory, budget * 5 // 4 + (256 << 20))
 
 
 def _set_aside(size_bytes: int) -> mmap.mmap:
     """Only addresses, until they are written."""
     with contextlib.suppress(OSError):
-        return mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        return mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
     raise OverBudgetError(
         f"cannot set aside {size_text(size_bytes)} of addresses for the tables."
         " Lift `ulimit -v`, or set a lower tables.server_memory_gb"
@@ -98,7 +121,9 @@ def describe(table: TableConfig, seed: int) -> tuple[Any, ...]:
     fields = {
         **settings.model_dump(),
         "width": table.width,
-        "row_bytes": 4 + 4 * cell_count(table, False),
+        "row_bytes": row_bytes(table),
+        "is_half": settings.precision == "fp16",
+        **dict(zip(("half_state", "row_state"), _state_parts(table), strict=True)),
         "optimizer": list(OPTIMIZERS).index(optimizer.name),
         "salt": int.from_bytes(salt, "little", signed=True),
         "lr": optimizer.lr,
@@ -127,10 +152,10 @@ def _all_locked(lanes: Any) -> Iterator[None]:
 class HostTables:
     """Owns everything that the kernels reach from `address`. Any thread may call it."""
 
-    def __init__(self, config: StoreConfig, dense: F32) -> None:
+    def __init__(self, config: StoreConfig, dense: F32, shards: range) -> None:
         self.config = config
         self.dense = dense
-        self._budget, arena_bytes = _budget_and_arena(config.budget_bytes)
+        self._budget, arena_bytes = budget_and_arena(config)
         self._next_look = _LOOK_EVERY_BYTES
         self._arena = _set_aside(arena_bytes)
         with contextlib.suppress(AttributeError, OSError):
@@ -150,6 +175,7 @@ class HostTables:
         self._store = store = np.zeros(1, layout.STORE)
         store["taken"], store["arena"], store["arena_bytes"] = 64, arena, arena_bytes
         store["table_count"], store["dense_size"] = count, len(dense)
+        store["offset_mask"] = layout.WAITS - 1
         for name in ("tables", "lanes", "tallies", "indexes"):
             store[name] = getattr(self, f"_{name}").ctypes.data
         store["dense"] = dense.ctypes.data
@@ -158,15 +184,19 @@ class HostTables:
         self.cuts = Cuts(store, functools.partial(_all_locked, self._lanes))
         #: The latest step of any record that was inserted.
         self._inserted_step, self._inserting = -1, threading.Lock()
+        memory = Memory(store, self._arena, self._tables, self._lanes, self._indexes)
+        self.disk = DiskTier(config.disk, self._budget, memory, shards) if config.disk else None
 
     @property
     def unchecked_bytes(self) -> int:
         """Up to this size, `check_budget` has nothing to do."""
-        return min(self._budget, self._next_look)
+        return min(self.disk.unchecked_bytes if self.disk else self._budget, self._next_look)
 
     def check_budget(self) -> None:
         taken = self._taken[0]
-        if taken > self._budget:
+        if self.disk:
+            self.disk.make_room()
+        elif taken > self._budget:
             limit = " under `ulimit -v`" if address_room() and not self.config.budget_bytes else ""
             raise self._full(
                 f"the tables have reached their budget of {self._budget:,} bytes{limit}"
@@ -174,7 +204,9 @@ class HostTables:
         if taken > self._next_look:
             # Other servers, and the data, may be filling the same machine.
             for room in memory_rooms():
-                if room.is_short_for(taken):
+                if self.disk and room.is_short_for(taken):
+                    self.disk.shrink()
+                elif room.is_short_for(taken):
                     raise self._full(
                         f"{room.owner} has only {room.left:,} bytes of memory left, with the tables"
                         f" at {taken:,}"
@@ -185,9 +217,10 @@ class HostTables:
         sizes = zip(self.stats(), self.config.tables, strict=True)
         size, name = max(((stats.bytes, table.name) for stats, table in sizes), default=(0, "none"))
         return OverBudgetError(
-            f"{cause}; the largest is {name}, with {size:,}. Set"
-            " tables.admit_after, tables.max_keys or tables.max_unseen_steps, use narrower rows or"
-            " more servers, or give the servers more memory and raise tables.server_memory_gb"
+            f"{cause}; the largest is {name}, with {size:,}. Keep rare rows on a disk with"
+            " tables.disk, or halve them with tables.precision: fp16. Or set tables.admit_after,"
+            " tables.max_keys or tables.max_unseen_steps, use narrower rows or more servers, or"
+            " give the servers more memory and raise tables.server_memory_gb"
         )
 
     def stats(self) -> list[TableStats]:
@@ -213,34 +246,35 @@ class HostTables:
     def export(
         self, table: int, waiting: bool, hash_range: HashRange, counts_only: bool = False
     ) -> Records:
-        cells = self.cell_count(table, waiting)
+        cells = self._stored_cells(table, waiting)
         cells = min(cells, WEIGHTS) if counts_only else cells
-        return self._scan(bulk.scan, table, waiting, hash_range, cells)
+        return self._unpacked(
+            table, self._scan(self._scan_both_tiers, table, waiting, hash_range, cells)
+        )
 
     def cut(self, number: int, steps: int) -> bool:
         """False if it cannot be held, as when imported rows' last steps would pass for changes."""
         if self._inserted_step >= steps:
             return False
         keys = self._indexes["used"].transpose(2, 0, 1).reshape(layout.SHARDS, -1).astype(np.int64)
-        return self.cuts.make(number, steps, keys, self._tables["row_bytes"])
+        most_bytes = self.disk.budget // _CUT_SHARE if self.disk else sys.maxsize
+        return self.cuts.make(number, steps, keys, self._tables["row_bytes"], most_bytes)
 
     def export_cut(
         self, table: int, waiting: bool, hash_range: HashRange, view: View
     ) -> tuple[Records, U64]:
         """The records as they were at the cut, and with `view.since` the keys that have gone."""
-        cells, gone = self.cell_count(table, waiting), np.empty(0, np.uint64)
+        cells, gone = self._stored_cells(table, waiting), np.empty(0, np.uint64)
         if not view.cut:
             return self.export(table, waiting, hash_range), gone
         self.cuts.check(view.cut, hash_range)
         if view.since:
             wanted, were = self.cuts.changed(view, table, hash_range)
-            now = Records(wanted.copy(), np.empty((len(wanted), cells), np.uint32))
-            place = self.address, table, waiting * layout.WAITS
-            now = now.where(slice(bulk_kernel(bulk.read)(*place, now.hashes.view("i8"), now.cells)))
+            now = self._read(table, waiting, wanted)
         else:
-            now = self.export(table, waiting, hash_range)
+            now = self._scan(self._scan_both_tiers, table, waiting, hash_range, cells)
         # Read second, so that a record which changes in between is found twice and not never.
-        copies = self._scan(bulk.scan_copies, table, waiting, hash_range, cells)
+        copies = self._scan(bulk_kernel(bulk.scan_copies), table, waiting, hash_range, cells)
         if view.since:
             copies = copies.where(np.isin(copies.hashes, wanted, assume_unique=True))
         records, unchanged = now, now.cells[:, LAST_STEP] < self.cuts.steps
@@ -252,7 +286,59 @@ class HostTables:
             earlier = wanted[were == (changes.WAITING if waiting else changes.ROW)]
             gone = earlier[~np.isin(earlier, records.hashes, assume_unique=True)]
         self.cuts.check(view.cut, hash_range)
-        return records, gone
+        return self._unpacked(table, records), gone
+
+    def _stored_cells(self, table: int, waiting: bool) -> int:
+        cells = self.cell_count(table, waiting)
+        return cells if waiting else int(self._tables["row_bytes"][table]) // 4 - 1
+
+    def _unpacked(self, table: int, records: Records) -> Records:
+        return self._converted(table, records, False, self.cell_count(table, False))
+
+    def _converted(self, table: int, records: Records, packs: bool, cell_count: int) -> Records:
+        if records.cells.shape[1] <= WEIGHTS or not self._tables["is_half"][table]:
+            return records
+        cells = np.empty((len(records.hashes), cell_count), np.uint32)
+        bulk_kernel(halves.convert)(self.address, table, packs, records.cells, cells)
+        return records._replace(cells=cells)
+
+    def _fetched(self, table: int, hashes: U64) -> Iterator[slice]:
+        """Parts of the keys, each read from any disk in one go and then given room."""
+        size = self.disk.batch_keys if self.disk else len(hashes) or 1
+        for first in range(0, len(hashes) or 1, size):
+            part = slice(first, first + size)
+            if self.disk:
+                self.disk.fetch(table, hashes[part], cold.AHEAD_OF_BULK)
+            yield part
+            if self.disk:
+                self.disk.make_room()
+
+    def _read(self, table: int, waiting: bool, hashes: U64) -> Records:
+        place, parts = (self.address, table, waiting * layout.WAITS), []
+        for part in self._fetched(table, hashes):
+            own = Records.blank(len(hashes[part]), self._stored_cells(table, waiting))
+            own.hashes[:] = hashes[part]
+            count = bulk_kernel(bulk.read)(*place, own.hashes.view("i8"), own.cells)
+            parts.append(own.where(slice(count)))
+        return joined(parts)
+
+    def _scan_both_tiers(self, *arguments: Any) -> int:
+        """`bulk.scan`, completed from the disk, which is read with no lock held."""
+        hashes, cells = arguments[-2:]
+        items = np.empty(len(hashes) if self.disk else 0, layout.ITEM)
+        with self.disk.log.reading() if self.disk else contextlib.nullcontext():
+            count, listed = bulk_kernel(bulk.scan)(*arguments, items)
+            if listed:
+                cold.read(self.address, items := items[:listed], 4, cells.strides[0])
+        if self.disk:
+            self.disk.check()
+        if listed:
+            hashes[(items["target"] - cells.ctypes.data) // cells.strides[0]] |= items["check"]
+            # Only keys that share a tag can be out of order.
+            order = hashes[:count].view(np.uint64).argsort(kind="stable")
+            moved = np.flatnonzero(order != np.arange(count))
+            hashes[moved], cells[moved] = hashes[order[moved]], cells[order[moved]]
+        return int(count)
 
     def _scan(
         self, kernel: Any, table: int, waiting: bool, hash_range: HashRange, cells: int
@@ -263,7 +349,7 @@ class HostTables:
         while True:
             found = Records.blank(room, cells)
             bounds = hash_range.first >> HASH_TAG, hash_range.last >> HASH_TAG
-            count = bulk_kernel(kernel)(*place, *bounds, found.hashes.view("i8"), found.cells)
+            count = kernel(*place, *bounds, found.hashes.view("i8"), found.cells)
             if count >= 0:
                 return found.where(slice(count))
             room *= 4
@@ -273,24 +359,41 @@ class HostTables:
         if records.cells.shape != shape:
             raise BadRequestError(f"cells of shape {records.cells.shape} came, not {shape}")
         values = records.cells[:, SHOWS : WEIGHTS + self.config.tables[table].width]
-        if not np.isfinite(values.view(np.float32)).all():
-            name = self.config.tables[table].name
+        name, floats = self.config.tables[table].name, values.view(np.float32)
+        if not np.isfinite(floats).all():
             raise BadRequestError(f"a weight or a count for table {name} is not finite")
+        if self._tables["is_half"][table]:
+            weights = floats[:, WEIGHTS - SHOWS :]
+            if (size := max(weights.max(initial=0), -weights.min(initial=0))) > halves.HALF_MAX:
+                raise BadRequestError(
+                    f"table {name} has a weight of size {size:g}, which does not fit fp16;"
+                    " give it the precision fp32"
+                )
         place = self.address, table, waiting * layout.WAITS
         latest = int(records.cells[:, LAST_STEP].max()) if shape[0] else -1
         self.cuts.forget()
         with self._inserting:
             self._inserted_step = max(self._inserted_step, latest)
         expected = min(expected, 1 << 39)  # so that an index's size fits its 32 bits
-        bulk_kernel(bulk.insert)(*place, records.hashes.view("i8"), records.cells, expected)
+        for part in self._fetched(table, records.hashes):
+            own = self._converted(
+                table, records.where(part), True, self._stored_cells(table, waiting)
+            )
+            bulk_kernel(bulk.insert)(*place, own.hashes.view("i8"), own.cells, expected)
         self.check_budget()
 
     def remove(self, table: int, waiting: bool, hashes: U64) -> None:
         self.cell_count(table, waiting)
-        bulk_kernel(bulk.remove)(self.address, table, waiting * layout.WAITS, hashes.view("i8"))
+        place = self.address, table, waiting * layout.WAITS
+        for part in self._fetched(table, hashes):
+            bulk_kernel(bulk.remove)(*place, hashes[part].view("i8"))
+        if self.disk:
+            self.disk.make_room(after_removing=True)
 
     def move_records(self, channel: Channel, action: int) -> None:
         bulk_kernel(loans.move_records)(self.address, channel.address, action)
+        if self.disk:
+            self.disk.make_room()
 
     def scores(self, table: int, records: Records, steps: int) -> F32:
         scores = np.empty(len(records.hashes), np.float32)

@@ -10,12 +10,16 @@ from slotrain.pserver.kernels.optimizers import OPTIMIZERS
 LIFE = {"admit_after": 3, "decay": 0.9, "sweep_every_steps": 4}
 
 
-@pytest.mark.parametrize("faulty", [False, True])
+@pytest.mark.parametrize(
+    ("faulty", "precision"), [(False, "fp32"), (True, "fp32"), (False, "fp16")]
+)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_the_tables_have_the_same_bits(
-    kit, open_parameters, inject_faults, tmp_path, optimizer, faulty
+    kit, open_parameters, inject_faults, tmp_path, optimizer, faulty, precision
 ):
-    config = kit.config(3, 9, settings=LIFE | {"optimizer": {"name": optimizer}})
+    config = kit.config(
+        3, 9, settings=LIFE | {"optimizer": {"name": optimizer}, "precision": precision}
+    )
     plain, lender = open_parameters(config), open_parameters(config, 2)
     # The last steps do not fit the lower half of a record's travelling form.
     start = 2**16 - 10

@@ -113,8 +113,8 @@ def test_a_manifest_that_lies_or_is_newer_is_refused(trained, tmp_path):
     with pytest.raises(InputError, match=r"tensor 0\.weights does not fit"):
         SavedTables(tmp_path)
     file = tmp_path / "manifest.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 4}))
-    with pytest.raises(InputError, match="has format version 4"):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 5}))
+    with pytest.raises(InputError, match="has format version 5"):
         trained.load(tmp_path)
 
 

@@ -98,15 +98,16 @@ class Plain:
         return [self.entries.get(key, Entry(0)).weight or 0 for key in KEYS]
 
 
-@pytest.mark.parametrize("mode", ["sync", "async"])
-def test_table_is_a_dictionary(kit, tmp_path_factory, mode):
+@pytest.mark.parametrize(("mode", "has_disk"), [("sync", False), ("async", False), ("sync", True)])
+def test_table_is_a_dictionary(kit, tmp_path_factory, mode, has_disk):
     reached = set()
 
     class Machine(RuleBasedStateMachine):
         @initialize(life=LIFE_CYCLES)
         def start(self, life):
             table = life | {"optimizer": {"name": "sgd", "lr": 1}, "init_range": 0}
-            self.config = kit.config(1, settings=table, mode=mode)
+            disk = str(tmp_path_factory.getbasetemp()) if has_disk else None
+            self.config = kit.config(1, settings=table, mode=mode, disk=disk)
             self.parameters = EmbeddedParameters(self.config)
             self.store = self.parameters.connect()
             self.plain = Plain(self.config.tables[0].settings)
@@ -172,9 +173,15 @@ def test_table_is_a_dictionary(kit, tmp_path_factory, mode):
             counts = len(plain.keys(False)), plain.admitted, len(plain.keys(True)), plain.evicted
             assert stats[:4] == counts
             reached.update(name for name in ("waiting", "evicted") if getattr(stats, name))
+            # So that the next rule finds the crowded keys on disk.
+            for lane in (7, 9) if has_disk else ():
+                tier = self.parameters._partition.tables.disk
+                with tier._cleaning:
+                    tier._clean_lane(tier._shards[lane], kept_share=0)
+                reached.update(["disk"] * bool(self.parameters.disk_stats().read_late))
 
     quick = settings(
         max_examples=40, stateful_step_count=25, derandomize=True, deadline=None, database=None
     )
     run_state_machine_as_test(Machine, settings=quick)
-    assert reached == {"waiting", "evicted", "delta"}
+    assert reached == {"waiting", "evicted", "delta", *["disk"] * has_disk}

@@ -17,6 +17,9 @@ def pserver(
     memory_gb: Annotated[
         float | None, typer.Option(help="The tables' budget. At most 80% of the machine's memory.")
     ] = None,
+    disk: Annotated[
+        str | None, typer.Option(help="A folder on a local disk, for rows beyond the budget.")
+    ] = None,
     tls_certificate: Annotated[str | None, typer.Option(help="A PEM certificate chain.")] = None,
     tls_key: Annotated[str | None, typer.Option(help="Its private key, as a PEM file.")] = None,
 ) -> None:
@@ -31,7 +34,7 @@ def pserver(
     budget_bytes = None if memory_gb is None else max(round(memory_gb * 2**30), 1)
     plain = tls_certificate is None and tls_key is None
     tls = None if plain else Tls(certificate=tls_certificate, key=tls_key)
-    with Server(host, port, os.environ.get(TOKEN_VARIABLE), tls, budget_bytes) as server:
+    with Server(host, port, os.environ.get(TOKEN_VARIABLE), tls, budget_bytes, disk) as server:
         with terminal.noting_compilation():
             stage_kernel()
             exchange_kernel()

@@ -3,6 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
+from slotrain._memory import size_text
 from slotrain.trainer.cli import options, terminal
 from slotrain.trainer.output.printing import printable
 
@@ -48,6 +49,11 @@ def _report(summary: dict[str, Any]) -> list[str]:
     if summary["bottleneck"]:
         shares = ", ".join(f"{stage} {share:.0%}" for stage, share in summary["time"].items())
         lines += [f"time: {shares}", f"  {summary['bottleneck']}"]
+    if disk := summary.get("disk"):
+        lines += [
+            f"tables: {size_text(disk['memory_bytes'])} in memory and"
+            f" {size_text(disk['disk_bytes'])} on disk, with a hit rate of {disk['hit_rate']:.1%}"
+        ]
     if summary["valid"]:
         lines += terminal.evaluation_lines("validation", summary["valid"])
     return lines

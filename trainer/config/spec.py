@@ -206,7 +206,13 @@ class OwnTableSettings(TableSettings):
 
 class Tables(_SharedTableSettings):  # type: ignore[misc]
     server_memory_gb: float | None = Field(
-        default=None, gt=0, le=2**20, description="Stop before one server's tables outgrow this."
+        default=None,
+        gt=0,
+        le=2**20,
+        description="Memory for one server's tables. Past it rows go to `disk`, or the job stops.",
+    )
+    disk: Text | None = Field(
+        default=None, description="A folder on each server's local disk, for the other rows."
     )
     by_name: dict[str, OwnTableSettings] = Field(
         default={},

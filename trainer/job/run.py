@@ -117,6 +117,9 @@ def run(
         compares = compares_rows(setup.graph) is not None
         ran = Circumstances(job, runtime.cores(), units, processes, chunks, len(tables), compares)
         summary = _summary(ran, monitor.state, costs, tables)
+        if config.disk:
+            disk = runtime.parameters.disk_stats()
+            summary["disk"] = {"hit_rate": disk.hit_rate, **disk._asdict()}
         summary["diagnosis"] = [finding._asdict() for finding in driver.findings]
         try:
             write_report(output, summary, monitor.state.curves, monitor.state.reliability)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from slotrain._native.cuda.device import count_gpus
+from slotrain._urls import is_url
 from slotrain._versions import checksum
 from slotrain.dataset.chunks import Chunk, files_of, list_chunks
 from slotrain.dataset.features.plan import Plan
@@ -217,6 +218,7 @@ class Setup:
             max_staleness=job.train.max_staleness,
             timeout_s=min(timeout_s, TIMEOUT_S_MAX),
             budget_bytes=math.ceil(budget_gb * 2**30) if budget_gb else None,
+            disk=_disk_folder(job),
         )
 
     def _check_rows_of(self, frozen: list[str]) -> None:
@@ -261,6 +263,13 @@ class Setup:
 def useful_workers(train: Train, cores: int) -> int:
     most = train.batch_size // WORKER_ROWS if train.mode == "sync" else cores
     return max(1, min(cores, most, PROCESSES_MAX))
+
+
+def _disk_folder(job: Job) -> str | None:
+    """Absolute, since a server's process may start in another folder."""
+    if (folder := job.tables.disk) and is_url(folder):
+        raise InputError("tables.disk: give a folder on a local disk, not a URL")
+    return folder and os.path.abspath(os.path.expanduser(folder))
 
 
 def _check_output(job: Job) -> None:

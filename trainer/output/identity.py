@@ -24,6 +24,8 @@ _FREE_KEYS = (
     "data.max_bad_lines",
     "eval.tensorboard",
     "tables.server_memory_gb",
+    "tables.disk",
+    "tables.precision",
     # An operator may have to loosen a gate that holds everything back.
     "follow",
     # These three are compared by what they lead to.
@@ -67,6 +69,7 @@ def _settings(identity: Mapping[str, Any]) -> dict[str, Any]:
     # As other files are, side tables are compared by what their paths lead to.
     content["data"]["join"] = [join | {"path": None} for join in content["data"]["join"]]
     for own in content["tables"]["by_name"].values():
+        own.pop("precision", None)
         own["init_from"] = bool(own.get("init_from")) or None
     settings = {
         key: value

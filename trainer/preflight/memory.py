@@ -1,8 +1,10 @@
 """The memory that `slotrain check` expects a job to take at its peak."""
 
 import logging
+import shutil
 from collections.abc import Iterator, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +12,12 @@ from slotrain._memory import rooms, size_text
 from slotrain._threads import cores
 from slotrain.dataset.batch import Batch
 from slotrain.dataset.epoch.queue import OPEN_CHUNKS, PIECE_ROWS
+from slotrain.pserver.config import StoreConfig
+from slotrain.pserver.kernels.cold import disk_bytes
 from slotrain.pserver.kernels.layout import WAITING_BYTES
 from slotrain.pserver.snapshots.files import SHARD_BYTES
-from slotrain.pserver.table.tables import cell_count
+from slotrain.pserver.table.log import check_folder
+from slotrain.pserver.table.tables import budget_and_arena, row_bytes
 from slotrain.trainer.config.spec import Job
 from slotrain.trainer.job.memory import Footprint, buffer_bytes, keys_to_lower, validation_rows
 from slotrain.trainer.job.setup import Setup
@@ -23,6 +28,8 @@ log = logging.getLogger(__name__)
 
 #: A key's eight-byte entry in an index that is about half full.
 _INDEX_BYTES = 16
+#: With a disk the index is fuller, and the file has up to this many bytes for each live one.
+_DISK_INDEX_BYTES, _DISK_SLACK = 12, 1.7
 #: A key of a batch has a place, and cells in a hash table.
 _BATCH_KEY_BYTES = 16
 #: Beside its row and gradient, a distinct key has its counts, and an entry in each plan.
@@ -74,11 +81,19 @@ class _Keys:
         )
 
 
-def _tables(setup: Setup, job: Job, keys: _Keys, rows: float) -> tuple[int, int]:
-    """Their rows and their bytes."""
-    count = size_bytes = 0
+class _Tables(NamedTuple):
+    rows: int
+    #: With those that wait.
+    keys: int
+    record_bytes: int
+    #: If all records were on a disk.
+    disk_bytes: int
+
+
+def _tables(setup: Setup, config: StoreConfig, keys: _Keys, rows: float) -> _Tables:
+    totals = np.zeros(len(_Tables._fields), np.int64)
     pretrained = {one.table: len(one.vectors.keys) for one in setup.pretrained}
-    for table, own in zip(setup.graph.tables, setup.store_config(job).tables, strict=True):
+    for table, own in zip(setup.graph.tables, config.tables, strict=True):
         seen, admitted = (
             min(keys.distinct(table.key_space, rows, sightings), own.settings.max_keys or 2**62)
             for sightings in (1, own.settings.admit_after)
@@ -87,10 +102,30 @@ def _tables(setup: Setup, job: Job, keys: _Keys, rows: float) -> tuple[int, int]
             seen, admitted = (
                 given if own.settings.frozen else max(given, n) for n in (seen, admitted)
             )
-        count += admitted
-        size_bytes += admitted * (4 + 4 * cell_count(own, False)) + seen * _INDEX_BYTES
-        size_bytes += (seen - admitted) * WAITING_BYTES
-    return count, size_bytes
+        counts, sizes = [admitted, seen - admitted], np.array([row_bytes(own), WAITING_BYTES])
+        totals += admitted, seen, counts @ sizes, counts @ disk_bytes.py_func(sizes)  # type: ignore[attr-defined]
+    return _Tables(*totals.tolist())
+
+
+def _with_disk(
+    config: StoreConfig, tables: _Tables, servers: int, is_local: bool
+) -> tuple[int, float]:
+    """The bytes in memory, and the most on disk."""
+    index, budget = tables.keys * _DISK_INDEX_BYTES, config.budget_bytes
+    budget = servers * (budget if budget and not is_local else budget_and_arena(config)[0])
+    if index > budget * 7 / 8:
+        log.warning(
+            "the index stays in memory, and at %s it may outgrow tables.server_memory_gb",
+            size_text(index),
+        )
+    share = min(max(1 - 0.8 * (budget - index) / max(tables.record_bytes, 1), 0), 1)
+    on_disk = _DISK_SLACK * share * tables.disk_bytes
+    if is_local and config.disk:
+        folder = Path(config.disk)
+        check_folder(str(folder := next(filter(Path.exists, [folder, *folder.parents]))))
+        if on_disk > (free := shutil.disk_usage(folder).free):
+            log.warning("the tables may outgrow tables.disk, which has %s free", size_text(free))
+    return min(index + tables.record_bytes, budget), on_disk
 
 
 def about_memory(setup: Setup, samples: Mapping[str, Sample]) -> Iterator[str]:
@@ -99,7 +134,7 @@ def about_memory(setup: Setup, samples: Mapping[str, Sample]) -> Iterator[str]:
     data, cluster, sure = job.data, job.cluster, Footprint(setup, job)
     sure.check_here()
     train, workers = samples["train"], sure.workers
-    keys, row_bytes = _Keys(train.batch), train.batch.size_bytes / train.batch.rows
+    keys, data_row = _Keys(train.batch), train.batch.size_bytes / train.batch.rows
     held_out = data.valid * train.rows if isinstance(data.valid, float) else 0
     valid_rows = samples["valid"].rows if "valid" in samples else held_out
     kept = 1 - (1 - data.sample_negatives) * float(np.mean(train.batch.labels[:, 0] == 0))
@@ -120,11 +155,15 @@ def about_memory(setup: Setup, samples: Mapping[str, Sample]) -> Iterator[str]:
         workers, np.ceil((trained if job.follow else valid_rows) / max(scored, 1))
     )
 
-    all_bytes = row_bytes * (train_rows + valid_rows)
-    blocks = min(all_bytes, _BLOCKS * max(workers * _BLOCK_BYTES, step_rows * row_bytes))
+    all_bytes = data_row * (train_rows + valid_rows)
+    blocks = min(all_bytes, _BLOCKS * max(workers * _BLOCK_BYTES, step_rows * data_row))
     in_memory = data.dataset == "in_memory"
-    rows = all_bytes if in_memory else min(all_bytes, 4 * OPEN_CHUNKS * PIECE_ROWS * row_bytes)
-    table_rows, tables = _tables(setup, job, keys, trained)
+    rows = all_bytes if in_memory else min(all_bytes, 4 * OPEN_CHUNKS * PIECE_ROWS * data_row)
+    config, servers = setup.store_config(job), cluster.servers if cluster else 1
+    whole = _tables(setup, config, keys, trained)
+    tables, on_disk = whole.record_bytes + whole.keys * _INDEX_BYTES, 0.0
+    if config.disk:
+        tables, on_disk = _with_disk(config, whole, servers, cluster is None)
     shards = min(tables, _SHARDS_AT_ONCE * SHARD_BYTES)
     saving = sure.state + max(_SAVING_COPIES * shards, 2 * sure.state)
     processes = _PROCESS_BYTES
@@ -142,20 +181,25 @@ def about_memory(setup: Setup, samples: Mapping[str, Sample]) -> Iterator[str]:
 
     yield f"memory: about {size_text(total)}, with {workers} worker{'s' * (workers > 1)}"
     yield f"  rows: {'' if in_memory else 'streamed, '}{size_text(rows)}{each(rows, 'reader')}"
-    yield f"  tables: {size_text(tables)} for {table_rows:,} keys{each(tables, 'server')}"
+    yield f"  tables: {size_text(tables)} for {whole.rows:,} keys{each(tables, 'server')}"
     for name, size in ("steps", buffers + blocks), ("dense weights", workers * sure.replica):
         yield f"  {name}: {size_text(size)}{each(size, 'worker')}"
     yield from [f"  side tables: {size_text(sides)}"] * bool(sides)
     yield f"  saving: {size_text(saving)}"
     yield f"  Python and libraries: {size_text(processes)}"
-    budget_gb = job.tables.server_memory_gb
-    if budget_gb and tables > budget_gb * 2**30 * (cluster.servers if cluster else 1):
-        log.warning("the tables may outgrow tables.server_memory_gb")
+    if config.disk:
+        yield f"disk: up to {size_text(on_disk)} in tables.disk{each(on_disk, 'server')}"
+    elif config.budget_bytes and tables > config.budget_bytes * servers:
+        log.warning(
+            "the tables may outgrow tables.server_memory_gb; see tables.disk and tables.precision"
+        )
     # This process has its libraries already.
     if not cluster and total - processes > (room := min(rooms())).left:
         remedies = {
             rows * in_memory: "stream the rows with data.dataset: queue",
-            tables: "set tables.admit_after or tables.max_keys, or use a cluster",
+            tables: "lower tables.server_memory_gb"
+            if config.disk
+            else "set tables.admit_after or tables.max_keys, or use a cluster, tables.disk or tables.precision",
             total - processes - rows - tables: f"lower {keys_to_lower(setup)}",
         }
         log.warning("the job may run out of memory, as %s; %s", room, remedies[max(remedies)])

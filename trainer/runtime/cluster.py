@@ -102,7 +102,7 @@ class ClusterRuntime(Runtime):
     def connect(self) -> None:
         self._await_start()
         self._hang_up()
-        access = *self._access, self._cluster.server_ports
+        access = *self._access, self._cluster.server_ports, self._config.disk
         self._addresses = self._wait(one.submit(ServerHost.serve, *access) for one in self._servers)
         nodes = self._wait(one.submit(node_of) for one in self._servers)
         self._server_nodes, self._evicted = dict(zip(self._servers, nodes, strict=True)), []

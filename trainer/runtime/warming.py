@@ -19,6 +19,7 @@ from slotrain.dataset.spec import DataSpec
 from slotrain.dataset.transforms import unfitted_as_numbers
 from slotrain.pserver.config import StoreConfig, TableConfig, TableSettings
 from slotrain.pserver.embedded import EmbeddedParameters
+from slotrain.pserver.table.disk import disk_kernels
 from slotrain.pserver.warming import warm_up, warm_up_saved
 from slotrain.trainer.cpu.bf16 import has_bf16
 from slotrain.trainer.cpu.entry import compiled_entry
@@ -76,7 +77,7 @@ def for_everything() -> list[WarmUp]:
     specs = [DataSpec(format=name, slots=slots) for name in format_names()]
     hour = Slot("hour", "sparse", transform="hour_of_day", time_format="%H")
     graph = trace(lr, specs[0].layout)
-    evicting = TableSettings(max_keys=1)
+    evicting = TableSettings(max_keys=1, precision="fp16")
     tables = tuple(TableConfig(name=t.name, width=t.width, settings=evicting) for t in graph.tables)
     config = StoreConfig(tables=tables, workers=2, dense_size=parameter_offsets(graph, True)[1])
     recipe = Recipe(graph, slots, 0, Optimizer(), Schedule())
@@ -86,6 +87,7 @@ def for_everything() -> list[WarmUp]:
         *(partial(chunks.warm_up, spec) for spec in specs),
         partial(chunks.warm_up, DataSpec(format="csv", slots=(*slots, hour), short_lines=True)),
         warm_up_features,
+        disk_kernels,
         *_for_ops(KERNELS),
         partial(warm_up_workers, merging, config.model_copy(update={"mode": "async"})),
         partial(shuffle_batch, [[0]]),
@@ -109,8 +111,9 @@ def _warm_up_values(spec: DataSpec) -> None:
 
 def warm_up_workers(recipe: Recipe, config: StoreConfig, remote: bool = False) -> None:
     """Two of them, since one alone has nobody to share a step with."""
-    if remote:
+    if remote or config.disk:
         KeySet(recipe.graph, Layout(recipe.slots))
+    config = config.model_copy(update={"disk": None})  # It may be on other machines.
     precision = recipe.precision if has_bf16() else "fp32"
     on_cpu = dataclasses.replace(recipe, gpus={}, precision=precision)
     with contextlib.closing(WorkerProcess()) as process:

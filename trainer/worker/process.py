@@ -28,6 +28,7 @@ from slotrain.trainer.metrics.metrics import Measuring, Metrics
 from slotrain.trainer.network.network import DenseState
 from slotrain.trainer.worker.borrower import Borrower
 from slotrain.trainer.worker.devices import new_worker
+from slotrain.trainer.worker.lookahead import Lookahead
 from slotrain.trainer.worker.replica import Recipe
 from slotrain.trainer.worker.worker import Progress, Stores, Worker
 
@@ -101,6 +102,8 @@ class WorkerProcess:
         self._parameters: Parameters | None = None
         self._team = Team([])
         self._borrower: Borrower | None = None
+        #: By worker.
+        self._lookaheads: dict[int, Lookahead] = {}
         self._threads = futures.ThreadPoolExecutor(1)
         self._running: list[futures.Future[object]] = []
         #: By worker. They last through an epoch's pauses.
@@ -137,6 +140,8 @@ class WorkerProcess:
             for index, store in zip(indices, self._team.stores, strict=True)
         ]
         self._borrower = Borrower(borrowed, self.workers) if borrowed else None
+        if own.config.disk and not borrowed:
+            self._lookaheads = {one.index: Lookahead(own, one) for one in self.workers}
         warm_up_gather()
         if self.workers[0].takes_runs:
             steps_kernel()
@@ -169,6 +174,8 @@ class WorkerProcess:
         """Read the rest of an epoch from these, by worker. They start to fetch at once."""
         for earlier in self._passes.values():
             earlier.stop()
+        for lookahead in self._lookaheads.values():
+            lookahead.forget()
         self._passes = {index: loader.steps() for index, loader in loaders.items()}
 
     def train(self, first: int, stop: int, generation: int) -> None:
@@ -297,6 +304,8 @@ class WorkerProcess:
         self._threads.shutdown()
         parameters, self._parameters, self.workers, self._passes = self._parameters, None, [], {}
         borrower, self._borrower = self._borrower, None
+        while self._lookaheads:
+            self._lookaheads.popitem()[1].close()
         if parameters:
             parameters.close()
         if borrower:
@@ -309,6 +318,8 @@ class WorkerProcess:
         length = 1
         while count := limit.admits(first := steps.next_step):
             stop = borrower.covered(first, worker.stopwatch) if borrower else sys.maxsize
+            if lookahead := self._lookaheads.get(worker.index):
+                stop = lookahead.covered(steps)
             if stop <= first:
                 return
             # Only steps that have been read are admitted, or a pause would wait for their rows.

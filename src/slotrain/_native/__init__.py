@@ -95,14 +95,15 @@ def emits(result: Any, *kinds: Any) -> Callable[[Callable[..., Any]], Callable[.
     return define
 
 
-def by_address(load: Callable[[], Any]) -> Callable[..., Any]:
+def by_address(load: Any) -> Callable[..., Any]:
     """An intrinsic of (`code_address`, arguments) that calls the one signature of a loaded kernel.
 
-    A call by name would copy the kernel into its caller, and compile it a second time.
+    A call by name would copy the kernel into its caller, and compile it a second time. `load` is
+    a function that returns the kernel, or else its signature, so that it may never be loaded.
     """
 
     def typer(typing_context: Any, address: Any, given: Any) -> Any:
-        (inner,) = load().nopython_signatures
+        (inner,) = load().nopython_signatures if callable(load) else [load]
 
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             kind = context.call_conv.get_function_type(inner.return_type, inner.args)

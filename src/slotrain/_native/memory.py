@@ -1,5 +1,6 @@
 """Raw memory, locks and the floating-point mode, for compiled code. An address is an int64."""
 
+import mmap
 import platform
 import time
 from collections.abc import Callable
@@ -46,6 +47,35 @@ def zero_bytes(builder: Any, target: Any, size: Any) -> None:
 def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
     pointer = builder.inttoptr(address, cgutils.intp_t.as_pointer())
     return builder.atomic_rmw("add", pointer, amount, "monotonic")
+
+
+@emits(types.void)
+def advise(builder: Any, address: Any, size: Any, advice: Any) -> None:
+    emit_call(builder, "madvise", _I32, address, size, builder.trunc(advice, _I32))
+
+
+@emits(types.int64)
+def map_pages(builder: Any, size: Any) -> Any:
+    """Zeroed memory, in huge pages where the system has them, or -1."""
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    given = _I64(0), size, _I32(access), _I32(flags), _I32(-1), _I64(0)
+    address = emit_call(builder, "mmap", _I64, *given)
+    emit_call(builder, "madvise", _I32, address, size, _I32(getattr(mmap, "MADV_HUGEPAGE", 0)))
+    return address
+
+
+@emits(types.void)
+def unmap_pages(builder: Any, address: Any, size: Any) -> None:
+    emit_call(builder, "munmap", _I32, address, size)
+
+
+@emits(types.int64)
+def system_call(builder: Any, number: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
+    """Linux only. Returns its result, or minus the error's number."""
+    result = emit_call(builder, "syscall", _I64, number, a, b, c, d, e)
+    error = builder.load(emit_call(builder, "__errno_location", _I32.as_pointer()))
+    failed = builder.icmp_signed("<", result, _I64(0))
+    return builder.select(failed, builder.neg(builder.sext(error, _I64)), result)
 
 
 def _mutex_call(name: str) -> Callable[..., Any]:

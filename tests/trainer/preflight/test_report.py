@@ -49,6 +49,26 @@ def test_report(check, caplog):
     assert "slot never is never filled" in caplog.text
 
 
+def test_estimates_for_fp16_and_a_disk(check, caplog, tmp_path):
+    text = "".join(f"1 0 1 0 1 {key} 0\n" for key in range(20_000))
+
+    def sizes(*settings):
+        lines = check(text, "model.embedding_dim=64", *settings)
+        return [line for line in lines if line.startswith(("tables:", "disk:"))]
+
+    # A key takes 276 bytes, or 148 in fp16, and 16 in the index.
+    assert sizes() == ["tables: 5.6 MiB for 20,000 keys"]
+    assert sizes("tables.precision=fp16") == ["tables: 3.1 MiB for 20,000 keys"]
+    disk = f"tables.disk={tmp_path}/scratch/rows"
+    assert sizes(disk, f"tables.server_memory_gb={2**-9}") == [
+        "tables: 2.0 MiB for 20,000 keys",
+        "disk: up to 6.6 MiB in tables.disk",
+    ]
+    assert "outgrow" not in caplog.text and not (tmp_path / "scratch").exists()
+    sizes(disk, f"tables.server_memory_gb={2**-12}")
+    assert "the index stays in memory" in caplog.text
+
+
 def test_a_sample_stands_for_the_whole(check, monkeypatch):
     monkeypatch.setattr(sampling, "_ROWS", 10)
     lines = check(LINES * 25_000, "cluster.readers=2")
