@@ -82,6 +82,8 @@ class DiskTier:
         self._address, self._taken = memory.store.ctypes.data, memory.store.view(np.int64).data
         self._shards = [own for n in range(LANES) if (own := [s for s in shards if s % LANES == n])]
         self._turns = itertools.cycle(self._shards)
+        #: By shard, the latest step that it had at its last turn.
+        self._listed_at = dict.fromkeys(shards, 0)
         widest = int(memory.tables["row_bytes"].max(initial=1))
         self._block_bytes = 1 << (max(BLOCK_BYTES, budget // 2048, 8 * widest) - 1).bit_length()
         self.log = Log(folder, min(16 * self._block_bytes, _SEGMENT_BYTES_MAX))
@@ -217,7 +219,7 @@ class DiskTier:
                 with self.log.reading():
                     self._write(shard, int(kept_share * lane_bytes / len(shards)))
                 spill.evacuate(self._address, shard)
-                self.log.tidy()
+            self.log.tidy()
         except OSError as error:
             self._fields["fault"], self._taken[0] = error.errno, layout.FAILED_BYTES
         spill.free_blocks(self._address, shards[0])
@@ -230,7 +232,11 @@ class DiskTier:
         items = items[
             : spill.list_records(self._address, shard, self.log.sparse(), moved_bytes, items)
         ]
-        items = items.take(np.flatnonzero(_to_write(items, kept_bytes)))
+        listed_at, self._listed_at[shard] = (
+            self._listed_at[shard],
+            items["last_step"].max(initial=0),
+        )
+        items = items.take(np.flatnonzero(_to_write(items, kept_bytes, listed_at)))
         sizes = cold.disk_bytes.py_func(items["size"].astype(np.int64))  # type: ignore[attr-defined]
         ends, first = sizes.cumsum(), 0
         while first < len(items):
@@ -246,14 +252,15 @@ class DiskTier:
             spill.settle(self._address, shard, own, origin)
 
 
-def _to_write(items: NDArray[Any], kept_bytes: int) -> NDArray[np.bool_]:
-    """Those that were used since the last turn stay first, then the most shown for age and size."""
+def _to_write(items: NDArray[Any], kept_bytes: int, listed_at: int) -> NDArray[np.bool_]:
+    """Those that still await their push stay first, and then the most shown for age and size."""
     is_written: NDArray[np.bool_] = items["slot"] & COLD != 0
     sizes = np.where(is_written, 0, items["size"])
     if sizes.sum() > kept_bytes:
         ages = (items["last_step"].max() - items["last_step"]).astype(np.float32) + 1
         worth = np.log2((np.abs(items["shows"]) + 1) / ages / items["size"])
-        order = np.argsort(-worth - 256 * (items["slot"] & USED != 0))
+        is_awaited = (items["slot"] & USED != 0) & (items["last_step"] <= listed_at)
+        order = np.argsort(-worth - np.float32(256) * is_awaited)
         is_written[order[sizes[order].cumsum() > kept_bytes]] = True
     return is_written
 

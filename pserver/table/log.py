@@ -179,6 +179,8 @@ class Log:
 
     def _open_next(self) -> None:
         if not self._free:
+            self.tidy()
+        if not self._free:
             if self._count == len(self.live):
                 raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
             self._free, self._count = [self._count], self._count + 1

@@ -96,5 +96,5 @@ def test_a_model_in_16_bits_scores_exports_and_shrinks(job, in_memory, tmp_path,
 
 
 def test_a_url_is_no_disk(job, tmp_path):
-    with pytest.raises(InputError, match="tables.disk: give a folder on a local disk"):
+    with pytest.raises(InputError, match=r"tables\.disk: give a folder on a local disk"):
         run_job(job, [f"output={tmp_path}/run", "tables.disk=s3://bucket/rows"])

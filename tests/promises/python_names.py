@@ -49,14 +49,14 @@ INTERNAL = {
     "Dataset": "group has_private_order held_out layout of plan reading",
     "DatasetLoader": "end_of_epoch shards steps",
     "DatasetSettings": "spec",
-    "EmbeddedParameters": "begin_save connect_team insert save_while_idle steps",
+    "EmbeddedParameters": "begin_save connect_team disk_stats insert save_while_idle steps",
     "EmbeddingBag": "extra_repr join_device join_hook join_process_group",
     "FeedQueue": "current",
     "GeneratorLoader": "joined",
     "Loader": "layout",
     "Receipt": "timing",
-    "RemoteParameters": "begin_save connect_records connect_team insert peers save_while_idle"
-    " steps use_hosts",
+    "RemoteParameters": "begin_save connect_records connect_team disk_stats insert peers"
+    " save_while_idle steps use_hosts",
     "Server": "work",
     "Slot": "as_keys beside holds_integers makes_key needs_fitting weight_list",
     "Store": "overlaps",

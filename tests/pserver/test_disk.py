@@ -235,7 +235,7 @@ def test_a_file_that_cannot_grow_stops_the_pushes(kit, on_disk):
     train(kit, parameters, range(1))
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     try:
-        with pytest.raises(DiskError, match="the file can grow no further than 1.0 MiB"):
+        with pytest.raises(DiskError, match=r"the file can grow no further than 1\.0 MiB"):
             train(kit, parameters, range(1, 40))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

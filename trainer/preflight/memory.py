@@ -18,7 +18,6 @@ from slotrain.pserver.kernels.layout import WAITING_BYTES
 from slotrain.pserver.snapshots.files import SHARD_BYTES
 from slotrain.pserver.table.log import check_folder
 from slotrain.pserver.table.tables import budget_and_arena, row_bytes
-from slotrain.trainer.config.spec import Job
 from slotrain.trainer.job.memory import Footprint, buffer_bytes, keys_to_lower, validation_rows
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.preflight.sampling import Sample
@@ -199,7 +198,8 @@ def about_memory(setup: Setup, samples: Mapping[str, Sample]) -> Iterator[str]:
             rows * in_memory: "stream the rows with data.dataset: queue",
             tables: "lower tables.server_memory_gb"
             if config.disk
-            else "set tables.admit_after or tables.max_keys, or use a cluster, tables.disk or tables.precision",
+            else "set tables.admit_after or tables.max_keys, or use a cluster,"
+            " tables.disk or tables.precision",
             total - processes - rows - tables: f"lower {keys_to_lower(setup)}",
         }
         log.warning("the job may run out of memory, as %s; %s", room, remedies[max(remedies)])
