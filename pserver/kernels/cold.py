@@ -96,7 +96,7 @@ def checksum(stored: int, size: int, slot: int, index: int) -> int:
 @inline
 def count_live(store: int, slot: int, size: int, sign: int) -> None:
     disk = disk_at(store_at(store).disk)
-    fetch_add(disk.live + 8 * (position_of(slot) // disk.segment_bytes), sign * disk_bytes(size))
+    fetch_add(disk.live + 8 * (position_of(slot) >> disk.segment_bits), sign * disk_bytes(size))
 
 
 @inline

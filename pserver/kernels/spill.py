@@ -7,6 +7,8 @@ A record that is used meanwhile has its mark again, and stays.
 
 import mmap
 
+import numpy as np
+
 from slotrain._native import U8, copy_bytes, inline, jit, prefetch
 from slotrain._native.memory import advise, fetch_add, int64s, lock, uint32s, unlock
 from slotrain.pserver.kernels.cold import (
@@ -14,7 +16,6 @@ from slotrain.pserver.kernels.cold import (
     checksum,
     count_live,
     place_of,
-    position_of,
 )
 from slotrain.pserver.kernels.index import index_address, record_bytes, record_of
 from slotrain.pserver.kernels.layout import (
@@ -39,10 +40,20 @@ def _lane_of(store: int, shard: int) -> int:
     return int(store_at(store).lanes + (shard & (LANES - 1)) * LANE_BYTES)
 
 
+@inline
+def _is_hot(slot: int) -> bool:
+    """In one comparison, since a branch on whether a slot is empty cannot be foreseen."""
+    return bool(np.uint64((slot & (2 * COLD - 1)) - 1) < np.uint64(COLD - 1))
+
+
 @jit
 def list_records(store: int, shard: int, sparse: U8, sparse_bytes: int, items: Items) -> int:
-    """Those in memory, whose marks it clears, and up to so many bytes from `sparse` segments."""
-    disk, count = disk_at(store_at(store).disk), 0
+    """Those in memory, whose marks it clears, and up to so many bytes from `sparse` segments.
+
+    The last of those flags is 0, and stands for no segment.
+    """
+    shift, none = np.uint64(disk_at(store_at(store).disk).segment_bits), np.uint64(len(sparse) - 1)
+    count = 0
     lock(_lane_of(store, shard))
     # So that a push looks for its records again, and marks them.
     lane_at(_lane_of(store, shard)).stamp += 1
@@ -51,11 +62,12 @@ def list_records(store: int, shard: int, sparse: U8, sparse_bytes: int, items: I
         slots = int64s(index_at(address).slots)
         for place in range(index_at(address).size):
             slot = slots[place]
-            if slot == 0 or count == len(items):
+            segment = np.uint64(DISK_UNIT * ((slot & (2 * COLD - 1)) - COLD)) >> shift
+            if not _is_hot(slot) + sparse[min(segment, none)] or count == len(items):
                 continue
             if not slot & COLD:
                 slots[place] = slot & ~USED
-            elif sparse_bytes > 0 and sparse[position_of(slot) // disk.segment_bytes]:
+            elif sparse_bytes > 0:
                 sparse_bytes -= record_bytes(store, table, slot)
             else:
                 continue
@@ -141,7 +153,7 @@ def evacuate(store: int, shard: int) -> None:
         slots = int64s(index.slots)
         for place in range(size):
             slot = slots[place]
-            if slot and not slot & COLD and _is_old(store, lane.space, record_of(store, slot)):
+            if _is_hot(slot) and _is_old(store, lane.space, record_of(store, slot)):
                 size_bytes = record_bytes(store, table, slot)
                 moved = allocate(store, shard & (LANES - 1), size_bytes)
                 if moved:

@@ -111,7 +111,8 @@ class DiskTier:
         fields["block_count"], fields["blocks_freed"] = count, count - 1
         fields["block_bytes"] = self._block_bytes
         fields["block_slots_max"] = max(self._block_bytes // 8, mmap.PAGESIZE) // 8
-        fields["live"], fields["segment_bytes"] = self.log.live.ctypes.data, self.log.segment_bytes
+        fields["live"] = self.log.live.ctypes.data
+        fields["segment_bits"] = self.log.segment_bytes.bit_length() - 1
         self._readers = readers(os.getpid())
         fields["readers"] = self._readers[0].ctypes.data
         fields["read"], fields["fetch"] = map(code_address, disk_kernels())

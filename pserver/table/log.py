@@ -134,10 +134,10 @@ class Log:
         )
 
     def sparse(self) -> U8:
-        """By segment, whether its records should move on."""
+        """By segment, whether its records should move on. A 0 follows the last."""
         is_sparse = self.live[: self._count] < _LIVE_SHARE_MIN * self.segment_bytes
         is_sparse[self._open : self._open + 1] = False
-        return is_sparse.view(np.uint8)
+        return np.append(is_sparse, False).view(np.uint8)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
