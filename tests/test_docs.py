@@ -72,7 +72,14 @@ def write_log(path, rows=600):
 
 def lay_out_files(page):
     """What the page takes its reader to have."""
-    if page in ("data.md", "features.md", "models.md", "pserver.md", "ranking.md"):
+    if page in (
+        "data.md",
+        "features.md",
+        "large-tables.md",
+        "models.md",
+        "pserver.md",
+        "ranking.md",
+    ):
         write_log("clicks.csv")
         write("job.yaml", JOB)
     if page == "README.md":
