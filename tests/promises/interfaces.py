@@ -11,6 +11,7 @@ from pathlib import Path
 
 import typer.main
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
+from prometheus_client.parser import text_string_to_metric_families
 
 from slotrain import run_job
 from slotrain.dataset.formats import format_names
@@ -21,9 +22,11 @@ from slotrain.trainer.cli.main import app
 from slotrain.trainer.config.model_function import arguments_schema
 from slotrain.trainer.config.spec import Job
 from slotrain.trainer.graph.graph import Op
+from slotrain.trainer.server import endpoint, score
 from tests.promises.make_fixtures import FIXTURES, unpack
 from tests.promises.schemas import keys_of
 from tests.support.jobs import read_json
+from tests.support.served import REQUEST, SLOTS, Served, publish_days
 
 
 def commands():
@@ -106,7 +109,11 @@ def _outputs():
     rows = Path("score.csv").read_text(encoding="utf-8")
     Path("bad.csv").write_text(rows + "too,short\n", encoding="utf-8")
     faulty = "data.train=bad.csv", "data.max_bad_lines=1", "data.valid=score.csv", "follow=null"
-    runs = {"a": ("plain.yaml",), "b": ("daily.yaml",), "c": ("daily.yaml", *faulty)}
+    runs = {
+        "a": ("plain.yaml", "tables.disk=rows"),
+        "b": ("daily.yaml",),
+        "c": ("daily.yaml", *faulty),
+    }
     for output, (job, *settings) in runs.items():
         mode = "async" if output == "c" else "sync"
         run_job(job, [f"output={output}", f"train.mode={mode}", *settings])
@@ -120,6 +127,23 @@ def _outputs():
     yield "inspect --row --json", json.loads(_run("inspect b --json --row city=Oslo"))
     _run("export b -o export")
     yield "export's manifest.json", read_json("export/manifest.json")
+
+
+def http():
+    """The routes, and what a server of a model with two labels really answers."""
+    for route in endpoint.Endpoint(None, None).app.routes:
+        yield f"route {route.path}", sorted(route.methods - {"HEAD"})
+    yield from ((f"/score request {key}", []) for key in score._KEYS)
+    with tempfile.TemporaryDirectory() as scratch:
+        slots = [*SLOTS, {"name": "buy", "kind": "label"}]
+        with Served(publish_days(Path(scratch), 1, slots=slots)[0]) as server:
+            replies = [server.score(), server.score(REQUEST | {"fetch": ["score_buy"]})]
+            replies.append(server.ask("/score", {})[1])
+            yield from ((f"/score reply {key}", []) for key in sorted(set().union(*replies)))
+            families = text_string_to_metric_families(server.ask("/metrics")[1])
+    for family in sorted(families, key=lambda family: family.name):
+        labels = sorted({label for sample in family.samples for label in sample.labels})
+        yield f"metric {family.name}", [family.type, *(f"by {label}" for label in labels)]
 
 
 def _run(line):

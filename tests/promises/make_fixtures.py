@@ -12,11 +12,13 @@ import sys
 import tempfile
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from slotrain import Predictor, run_job
 from slotrain._storage import Folder
+from slotrain.pserver.snapshots import files
 from slotrain.trainer.config.loading import load_job
 from slotrain.trainer.job.run import run
 from slotrain.trainer.network import saved
@@ -30,6 +32,8 @@ CUT_STEP = 7
 FULL, DELTA = "daily/published/full-000000", "daily/published/delta-000001"
 CHECKPOINTS = {job: f"{job}/checkpoints/step-{CUT_STEP:010}" for job in JOBS}
 MODELS = (FULL, DELTA, *CHECKPOINTS.values())
+#: Since 0.2.0: by the version of its delta's tables, the settings of a run of ranker.yaml.
+FORMS = {2: [], 3: ["follow.shrink={dtype: int8, min_shows: 2}"], 4: ["tables.precision=fp16"]}
 #: A run knows its data by absolute path and time, and git keeps neither.
 _NOWHERE, _DATA_TIME_NS = "/fixture", 1_700_000_000 * 10**9
 _CITIES = ["Oslo", "São Paulo", "007", "7.0", "-3", "18446744073709551615", ""]
@@ -134,6 +138,23 @@ def _cut_off(job):
     Path(job, "status.json").write_text(json.dumps(status | {"processes": [], "seconds": {}}))
 
 
+def _publish(version):
+    """A full model of two shards, and a delta of one. Nothing else of the run is kept."""
+    published = Path("from-ranker", "published")
+    with mock.patch.object(files, "bits_for", lambda *_: 1 - any(published.glob("*/model.json"))):
+        run_job("ranker.yaml", ["output=from-ranker", *FORMS[version]], fresh=True)
+    shutil.rmtree(published / "delta-000002")
+    return [
+        f"{one}" for one in sorted(published.rename(f"ranker-{version}").iterdir(), reverse=True)
+    ]
+
+
+def ranker_from(model):
+    return outcome(
+        "ranker", "from-ranker", f"train.init_from={model}", "follow=null", "data.train=days/2"
+    )
+
+
 def make(target):
     if target.exists():
         sys.exit(f"{target} exists, and a released version's fixtures never change")
@@ -148,12 +169,19 @@ def make(target):
         _set_times(folder)
         for job in JOBS:
             _cut_off(job)
+        updates = {version: _publish(version) for version in FORMS}
+        shutil.rmtree("from-ranker")
+        models = [*MODELS, *(model for own in updates.values() for model in own)]
         expected = {
-            "scores": {model: scores(model).round(7).tolist() for model in MODELS},
+            "updates": updates,
+            "scores": {model: scores(model).round(7).tolist() for model in models},
             "rows": {model: rows_of_a_city(model) for model in MODELS},
             "uninterrupted": {job: outcome(job, f"from-start-{job}") for job in JOBS},
             "init_from": {model: going_on_from(model) for model in MODELS},
         }
+        for version in 2, 4:
+            expected["init_from"][updates[version][-1]] = ranker_from(updates[version][-1])
+            shutil.rmtree("from-ranker")
         Path("expected.json").write_text(json.dumps(expected) + "\n")
         _move_paths(folder, str(folder), _NOWHERE)
         shutil.copytree(folder, target, ignore=shutil.ignore_patterns("from-*", "__pycache__"))

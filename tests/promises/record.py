@@ -25,6 +25,7 @@ _SECTIONS = {
     "Job keys": interfaces.job_keys,
     "Output": interfaces.output_keys,
     "The parameter server's protocol": interfaces.protocol,
+    "The HTTP endpoint": interfaces.http,
     "Ops in saved models": interfaces.saved_ops,
 }
 _BOUND = re.compile(r"(.*[<>])(=?) ([-+.e\d]+)")

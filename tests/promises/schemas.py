@@ -51,6 +51,8 @@ def _values(key, field, definitions, below):
         yield from map(json.dumps, field.get("enum") or [field["const"]])
     elif field.get("type") == "array":
         yield from (f"list of {fact}" for fact in _values(key, field["items"], definitions, below))
+    elif "pattern" in field:
+        yield f"string like {field['pattern']}"
     elif "type" in field:
         yield field["type"]
     yield from (f"{sign} {field[bound]}" for bound, sign in _BOUNDS.items() if bound in field)

@@ -10,7 +10,7 @@ import pytest
 from slotrain import Predictor, Trainer, run_job
 from slotrain.dataset import DatasetLoader, QueueDataset, Slot
 from tests.promises import make_fixtures
-from tests.promises.make_fixtures import CUT_STEP, DELTA, FIXTURES, FULL, JOBS, MODELS
+from tests.promises.make_fixtures import CUT_STEP, DELTA, FIXTURES, FORMS, FULL, JOBS, MODELS
 from tests.support.jobs import contents, read_json
 
 Export = runpy.run_path(str(Path(__file__).parents[2] / "docs/score_export.py"))["Export"]
@@ -108,6 +108,29 @@ def test_a_trainer_goes_on_from_a_model(expected, model, caplog):
     trainer.step(rows)
     trainer.save("further")
     assert Predictor("further").steps == Predictor(model).steps + 1
+
+
+@pytest.mark.parametrize("version", FORMS)
+@pytest.mark.parametrize("expected", VERSIONS[1:], ids=lambda path: path.name, indirect=True)
+def test_each_later_form_of_tables(expected, command, version):
+    full, delta = expected["updates"][str(version)]
+    assert read_json(f"{delta}/tables/manifest.json")["version"] == version
+    predictor, rows = Predictor(full), make_fixtures.rows_to_score()
+    assert_close(predictor.predict(rows), expected["scores"][full])
+    predictor.update(delta)
+    assert_close(predictor.predict(rows), expected["scores"][delta])
+    assert "e/shelf" in command("inspect", delta)
+    command("export", delta, "-o", "export")
+    assert_close(Export(Path("export")).score(rows).squeeze(), expected["scores"][delta], 1e-5)
+    if delta in expected["init_from"]:
+        found = make_fixtures.ranker_from(delta)
+        assert found["counts"] == expected["init_from"][delta]["counts"]
+        # In fp16, another order of a sum may turn a rounding the other way.
+        assert_close(
+            found["scores"],
+            expected["init_from"][delta]["scores"],
+            2e-3 if version == 4 else TRAINING,
+        )
 
 
 def test_a_follow_job_goes_on_from_an_update(expected):
