@@ -19,6 +19,9 @@ from slotrain.pserver.table.tables import cell_count, describe
 TABLE_KERNELS = Path(__file__).parent
 #: Row numbers are 32-bit, and an index has two slots a row.
 _ROWS_MAX = 2**30
+_TABLES = "the tables"
+#: `Start` in tables.cu.
+START = np.dtype([("start", "i8", 3)])
 
 
 class Items(NamedTuple):
@@ -31,6 +34,14 @@ class Items(NamedTuple):
     shows: Array
     #: Each item's row, which the pull notes for the push.
     found: Array
+
+
+def item_starts(sizes: I64, first_keys: I64, widths: I64) -> I64:
+    """The words of `START`, for tables with so many items."""
+    starts = np.zeros((len(sizes) + 1, 3), np.int64)
+    starts[1:, 0], starts[1:, 2] = sizes.cumsum(), (sizes * widths).cumsum()
+    starts[:-1, 1] = first_keys
+    return starts
 
 
 class _Home(NamedTuple):
@@ -58,7 +69,7 @@ class DeviceTables:
         self._known = np.zeros(count, np.int64)
         self._flying: collections.deque[I64] = collections.deque()
         self._which = Array(device, np.int64)
-        indexing = Launch("index_rows", (self._addresses, self.counts, self._which))
+        indexing = Launch("index_rows", (self._addresses, self.counts, self._which), _TABLES)
         self._indexing = CudaGraph(device, [indexing])
         self._items, self._rows = self.new_items(), Array(device, np.float32)
         self._training = Array(device, np.int32)
@@ -66,23 +77,22 @@ class DeviceTables:
         self._pulling = CudaGraph(device, [pulling])
 
     def new_items(self) -> Items:
-        kinds = [("start", "i8", 3)], np.uint64, np.int32, np.int32
+        kinds = START, np.uint64, np.int32, np.int32
         return Items(*(Array(self._device, np.dtype(kind)) for kind in kinds))
 
     def starts(self, items: Items, sizes: I64, first_keys: I64) -> tuple[np.ndarray, I64]:
         """The value of `items.starts` for tables with so many items, and where their rows begin."""
-        starts = np.zeros((len(sizes) + 1, 3), np.int64)
-        starts[1:, 0], starts[1:, 2] = sizes.cumsum(), (sizes * self.widths).cumsum()
-        starts[:-1, 1] = first_keys
+        starts = item_starts(sizes, first_keys, self.widths)
         items.found.resize(int(starts[-1, 0]))
-        return starts.view(items.starts.dtype), starts[:, 2]
+        return starts.view(START), starts[:, 2]
 
     def pull_launch(self, items: Items, rows: Array, training: Array) -> Launch:
-        return Launch("pull_rows", (rows, *self._reach(items), training))
+        return Launch("pull_rows", (rows, *self._reach(items), training), _TABLES)
 
     def push_launch(self, items: Items, gradients: Array, clicks: Array, step: Array) -> Launch:
         """`step` is two doubles: `next_step`, and the factor on the learning rates."""
-        return Launch("push_rows", (self.counts, gradients, *self._reach(items), clicks, step))
+        arguments = self.counts, gradients, *self._reach(items), clicks, step
+        return Launch("push_rows", arguments, _TABLES)
 
     def pull(self, pull: Pull) -> int:
         """Fill the host's rows, and count the keys that have none."""

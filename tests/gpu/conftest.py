@@ -5,7 +5,7 @@ import pytest
 
 from slotrain._native.cuda.device import count_gpus
 from slotrain.errors import InputError
-from tests.gpu.stand_in import StandIn
+from tests.gpu.stand_in import MODULES, StandIn
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def stand_in(monkeypatch):
     if not shutil.which("g++"):
         pytest.skip("the stand-in for a GPU needs g++")
     machine = StandIn()
-    for name in "cupy", "cupyx":
+    for name in MODULES:
         monkeypatch.setitem(sys.modules, name, machine)
     return machine
 

@@ -121,36 +121,3 @@ static int __float_as_int(float x) { return host::bits<int>(x); }
 static float __int_as_float(int x) { return host::bits<float>(x); }
 static double __longlong_as_double(long long x) { return host::bits<double>(x); }
 static long long __double2ll_rn(double x) { return llrint(x); }
-
-// cvt.rn.bf16x2.f32
-static unsigned pack_bf16(float low, float high) {
-    auto round = [](float x) {
-        unsigned word = host::bits<unsigned>(x);
-        return x != x ? 0x7fffu : (word + 0x7fff + (word >> 16 & 1)) >> 16;
-    };
-    return round(low) | round(high) << 16;
-}
-
-// mma.sync.m16n8k16, with the registers laid out as in CUTLASS's traits of that instruction. All
-// warps of a block must call it together.
-static void multiply_bf16(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-    static float left[host::MOST / 32][16][16], right[host::MOST / 32][16][8];
-    unsigned warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, place = threadIdx.x % 4;
-    auto value = [](const unsigned* registers, int i) {
-        return host::bits<float>(registers[i / 2] >> i % 2 * 16 << 16);
-    };
-    __syncthreads();
-    for (int i = 0; i < 8; i++) {
-        int at = 32 * place + group + 16 * (i & 1) + 8 * (i >> 1 & 1) + 128 * (i >> 2);
-        left[warp][at % 16][at / 16] = value(a, i);
-    }
-    for (int i = 0; i < 4; i++) {
-        int at = 16 * place + group + 8 * (i & 1) + 64 * (i >> 1);
-        right[warp][at / 8][at % 8] = value(b, i);
-    }
-    __syncthreads();
-    for (int i = 0; i < 4; i++) {
-        int at = 32 * place + group + 16 * (i & 1) + 8 * (i >> 1);
-        for (int k = 0; k < 16; k++) c[i] += left[warp][at % 16][k] * right[warp][k][at / 16];
-    }
-}

@@ -3,14 +3,13 @@
 It is as late as CUDA may be: queued work runs only once something waits for it. Or, with
 `eager_inputs`, copies from the host overtake all other work. Either shows up a missing wait.
 g++ compiles the kernels' own source with host.h, which checks indices and runs threads in a
-changing order.
+changing order. cublas_stand_in.py does the same for cuBLASLt.
 
 `make test` holds ops, models, optimizers, metrics, steps and jobs to the CPU's over this stand-in,
 and test_compile.py has NVRTC compile every kernel for sm_80 and sm_90. `make test-long` adds a job
 on Ray with two such GPUs. Every kernel runs here, but this cannot cover:
 
-- the two PTX instructions in `matmul_bf16`, `cvt.rn.bf16x2.f32` and `mma.sync.m16n8k16`, which
-  host.h imitates;
+- cuBLASLt's own kernels, and whether it has an algorithm for each product;
 - CuPy and the driver themselves, the device's `expf` and the like, and its flushing of denormals;
 - races that need threads to run at the same moment.
 
@@ -19,18 +18,24 @@ that the AUC is within 0.002 of the CPU's, and that a rerun is bit-identical.
 """
 
 import collections
+import contextlib
 import ctypes
 import functools
 import random
 import subprocess
 import tempfile
 import threading
+import time
 import types
 import weakref
 from pathlib import Path
 
 import numpy as np
 
+from tests.gpu.cublas_stand_in import CublasLt
+
+#: What it stands in for.
+MODULES = "cupy", "cupyx", "nvmath.bindings"
 #: host.h runs one launch at a time.
 _LOCK = threading.RLock()
 
@@ -44,6 +49,17 @@ class CUDARuntimeError(RuntimeError):
         names = {2: "cudaErrorMemoryAllocation", 100: "cudaErrorNoDevice"}
         super().__init__(names.get(status, "cudaErrorUnknown"))
         self.status = status
+
+
+class CUDADriverError(RuntimeError):
+    pass
+
+
+def _aligned(size_bytes):
+    """As CuPy's, it starts at a multiple of 512, and is not a view of another array."""
+    memory = bytearray(b"\xff") * (size_bytes + 512)
+    start = -np.frombuffer(memory, np.uint8).ctypes.data % 512
+    return np.ndarray(size_bytes, np.uint8, memory, start)
 
 
 @functools.cache
@@ -70,12 +86,19 @@ class DeviceArray:
 
 
 class StandIn:
-    """Has the attributes of both `cupy` and `cupyx`."""
+    """Has the attributes of all MODULES."""
+
+    __version__ = "14.2.0"
 
     def __init__(self, gpus=2, capability="90"):
         self.eager_inputs = False
         self.limit_bytes, self.used_bytes = None, 0
         self.launched, self.calls = set(), collections.Counter()
+        #: If set, the only kernels that run. And the processor time that playing the device took.
+        self.only, self.busy_s = None, 0.0
+        self.cublasLt = CublasLt(self)
+        #: By address.
+        self.memory, self.pinned = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
         self.order = random.Random(0)
         self._streams, self._current = weakref.WeakValueDictionary(), threading.local()
         machine = self
@@ -98,10 +121,13 @@ class StandIn:
             Stream=functools.partial(_Stream, self),
             Event=functools.partial(_Event, self),
             is_available=lambda: gpus > 0,
-            memory=types.SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
+            nvrtc=types.SimpleNamespace(getVersion=lambda: (12, 9)),
             runtime=types.SimpleNamespace(
                 CUDARuntimeError=CUDARuntimeError,
                 getDeviceCount=functools.partial(self._count, gpus),
+                getDeviceProperties=lambda number: {"name": b"Stand-in"},
+                driverGetVersion=lambda: 13010,
+                runtimeGetVersion=lambda: 12090,
                 memcpyAsync=self._copy,
                 memcpyDefault=4,
             ),
@@ -115,6 +141,13 @@ class StandIn:
         assert stream.device == self.stack("devices")[-1].id
         return stream
 
+    @contextlib.contextmanager
+    def playing(self):
+        with _LOCK:
+            began, before = time.thread_time(), self.busy_s
+            yield
+            self.busy_s = before + time.thread_time() - began
+
     def _count(self, gpus):
         if not gpus:
             raise CUDARuntimeError(100)
@@ -123,10 +156,11 @@ class StandIn:
     def zeros(self, shape, dtype):
         if self.limit_bytes is not None and self.used_bytes + shape > self.limit_bytes:
             raise OutOfMemoryError(f"Out of memory allocating {shape:,} bytes")
-        values, stream = np.full(shape, 0xFF, dtype), self.stream()
+        values, stream = _aligned(shape).view(dtype), self.stream()
         self.used_bytes += shape
         stream.add(functools.partial(values.fill, 0))
         array = DeviceArray(values, self.stack("devices")[-1])
+        self.memory[array.data.ptr] = array
         weakref.finalize(array, self._free, stream, values)
         return array
 
@@ -140,7 +174,16 @@ class StandIn:
         return DeviceArray(a.copy(), self.stack("devices")[-1])
 
     def empty_pinned(self, shape, dtype):
-        return np.full(shape, 0xFF, dtype)
+        assert dtype is np.uint8 and self.stream().captured is None, "this may not be captured"
+        array = _aligned(shape)
+        self.pinned[array.ctypes.data] = array
+        return array
+
+    def holds(self, device, address, size_bytes):
+        return any(
+            one.device.id == device and 0 <= address - start <= one._values.nbytes - size_bytes
+            for start, one in list(self.memory.items())
+        )
 
     def RawModule(self, code, options):
         device = self.stack("devices")[-1].id
@@ -156,6 +199,8 @@ class StandIn:
         assert type(address) is np.uint64 and self.stream().device == device
 
         def run():
+            if self.only is not None and name.removeprefix("run_") not in self.only:
+                return
             self.launched.add(name.removeprefix("run_"))
             order = self.order.getrandbits(31)
             fault = library.host_launch(kernel, ctypes.c_void_p(int(address)), *grid, *block, order)
@@ -166,7 +211,12 @@ class StandIn:
     def _copy(self, dst, src, size, kind, stream):
         assert all(type(word) is int for word in (dst, src, size)) and size > 0
         queue = self._streams[stream]
-        queue.add(functools.partial(ctypes.memmove, dst, src, size))
+        with self.playing():
+            blocks = list(self.pinned.items())
+            pinned = [one for at, one in blocks for x in (dst, src) if 0 <= x - at < one.nbytes]
+        self.calls["pinned copy" if pinned else "other copy"] += 1
+        # CuPy's pool keeps pinned memory mapped once it is freed.
+        queue.add(lambda kept=pinned: ctypes.memmove(dst, src, size))
         if self.eager_inputs and queue is not self.stream():
             queue.run_until(queue.added)
 
@@ -194,11 +244,13 @@ class _Stream:
     def __exit__(self, *failure):
         self._machine.stack("streams").pop()
 
-    def add(self, work, capturable=False):
+    def add(self, work, capturable=False, touches=()):
         if self.captured is not None:
             assert capturable, "this call may not be captured"
-            self.captured.append(work)
+            self.captured.append((work, touches))
             return
+        for span in touches:
+            assert self._machine.holds(self.device, *span), "not within live memory of this device"
         self.added += 1
         self.queue.extend([work, self._count])
 
@@ -207,7 +259,7 @@ class _Stream:
 
     def run_until(self, count):
         assert self.captured is None, "a stream that is captured cannot be waited for"
-        with _LOCK:
+        with self._machine.playing():
             while self._done < count:
                 self.queue.popleft()()
 
@@ -216,6 +268,7 @@ class _Stream:
         self.run_until(self.added)
 
     def record(self, event):
+        assert self.captured is None, "a captured event cannot be waited for"
         event.reach = functools.partial(self.run_until, self.added)
         return event
 
@@ -223,6 +276,7 @@ class _Stream:
         self.add(event.reach)
 
     def begin_capture(self):
+        assert self.captured is None
         self._machine.calls["capture"] += 1
         self.captured = []
 
@@ -231,7 +285,8 @@ class _Stream:
 
         def launch(stream):
             self._machine.calls["replay"] += 1
-            for work in works:
-                stream.add(work)
+            with self._machine.playing():
+                for work, touches in works:
+                    stream.add(work, touches=touches)
 
         return types.SimpleNamespace(launch=launch)

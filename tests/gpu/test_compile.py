@@ -46,7 +46,6 @@ def test_every_kernel_compiles_without_a_warning(architecture):
     names = re.findall(r"^KERNEL\((\w+)", kernel_source(), re.MULTILINE)
     assert sorted(re.findall(r"\.entry run_(\w+)", ptx)) == sorted(names)
     assert all(f".text.run_{name}\0".encode() in machine_code for name in names)
-    assert "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32" in ptx
     # Their order would differ from run to run.
     assert not re.search(r"\b(atom|red)\.\S*\.f(32|64)", ptx)
 

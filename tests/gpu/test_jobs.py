@@ -167,9 +167,9 @@ def test_actors_on_ray_with_the_tables_on_servers(
     # Every process that imports CuPy gets a stand-in, and notes which GPU Ray has given it.
     (tmp_path / "cupy.py").write_text(
         "import os, pathlib, sys\n"
-        "from tests.gpu.stand_in import StandIn\n"
+        "from tests.gpu.stand_in import MODULES, StandIn\n"
         "pathlib.Path(__file__).with_name('gpu-' + os.environ['CUDA_VISIBLE_DEVICES']).touch()\n"
-        "sys.modules['cupy'] = sys.modules['cupyx'] = StandIn(gpus=1)\n"
+        "sys.modules.update(dict.fromkeys(MODULES, StandIn(gpus=1)))\n"
     )
     (tmp_path / "tests").symlink_to(Path(__file__).parents[1])
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
@@ -223,13 +223,15 @@ def test_a_step_is_one_graph_and_the_host_stays_a_step_ahead(
 ):
     stand_in.eager_inputs = eager_inputs
     start, calm_steps = WholeStep.start, []
+    # The inputs; and the tables' counts, the loss and the gradients' flag.
+    calm = {"replay": 1, "wait for a mark": 1, "pinned copy": 4}
 
     def watched(whole, *arguments):
         before, ahead = stand_in.calls.copy(), whole.tables.next_step - whole.tables.steps
         flight = start(whole, *arguments)
         calls = stand_in.calls - before
         # The one wait is for the step before the last, whose lane this one takes.
-        calm_steps.append(ahead == 1 and calls == {"replay": 1, "wait for a mark": 1})
+        calm_steps.append(ahead == 1 and calls == calm)
         return flight
 
     monkeypatch.setattr(WholeStep, "start", watched)

@@ -15,7 +15,7 @@ from slotrain.pserver.cuda.tables import TABLE_KERNELS
 from slotrain.pserver.kernels.optimizers import OPTIMIZERS
 from slotrain.pserver.store import Keys, Pull, Push, PushId
 from slotrain.pserver.table.records import LAST_STEP, SHOWS, HashRange
-from tests.gpu.stand_in import CUDARuntimeError, StandIn
+from tests.gpu.stand_in import MODULES, CUDARuntimeError, StandIn
 from tests.support.ops import random_batch
 from tests.trainer import test_stepping as on_cpu
 
@@ -162,7 +162,7 @@ def test_running_out_of_memory_names_the_settings(stand_in):
         ("_Stream.__init__", 2, SlotrainError, "gpu:0 is out of memory"),
         ("_Stream.end_capture", 2, SlotrainError, "gpu:0 is out of memory"),
         ("StandIn.empty_pinned", 2, SlotrainError, r"the host cannot pin .* train\.batch_size"),
-        ("_Stream.end_capture", 999, CUDARuntimeError, "cudaErrorUnknown"),
+        ("_Stream.end_capture", 999, SlotrainError, "the capture of a graph .*cudaErrorUnknown"),
     ],
 )
 def test_memory_that_runs_out_past_the_pool(stand_in, monkeypatch, call, status, kind, message):
@@ -184,7 +184,7 @@ def test_memory_that_runs_out_past_the_pool(stand_in, monkeypatch, call, status,
     ],
 )
 def test_a_missing_gpu_is_explained(monkeypatch, machine, place, message):
-    for name in "cupy", "cupyx":
+    for name in MODULES:
         monkeypatch.setitem(sys.modules, name, machine)
     with pytest.raises(InputError, match=message):
         Trainer(model, SLOTS, places=place)

@@ -1,15 +1,14 @@
 """Holds any piece of a model to its kernels' twins, and its gradient to finite differences."""
 
 import dataclasses
-import typing
 
 import numpy as np
 
 from slotrain.dataset.batch import Batch, own_key_weights
 from slotrain.dataset.slots import Layout
-from slotrain.trainer.graph.calls import Buffer
 from slotrain.trainer.graph.graph import Graph
 from slotrain.trainer.graph.plan import Plan
+from slotrain.trainer.graph.twins import Twins
 from slotrain.trainer.network.network import Network
 from slotrain.trainer.nn.inputs import Inputs
 from slotrain.trainer.ops.fc import fc
@@ -39,34 +38,12 @@ def random_batch(layout, rows, random, most_keys=3):
 
 def run_twins(calls, memory, rows=0):
     """Run a list of calls on the kernels' twins, in float64. Returns a reader of its buffers."""
-    memory = {**calls.constants, **memory}
-
-    def matrix(buffer):
-        root = buffer.base or buffer
-        if root not in memory:
-            size = root.rows * root.columns * (rows if root.per_row else 1)
-            # NaN shows up any kernel that reads what nothing wrote.
-            floats = root.dtype == "float32"
-            memory[root] = np.full(size, np.nan) if floats else np.zeros(size, root.dtype)
-        if buffer in calls.external:
-            return np.atleast_2d(memory[buffer])
-        lines = buffer.rows * (rows if buffer.per_row else 1)
-        flat = memory[root].reshape(-1)[buffer.offset :][: lines * buffer.columns]
-        return flat.reshape(lines, buffer.columns)
-
-    for kernel, arguments in calls.calls:
-        hints = [hint for name, hint in kernel.function.__annotations__.items() if name != "return"]
-        kernel.twin(
-            *(
-                item
-                if not isinstance(item, Buffer)
-                else matrix(item)
-                if typing.get_args(hint)[2] == 2
-                else matrix(item).reshape(-1)
-                for item, hint in zip(arguments, hints, strict=True)
-            )
-        )
-    return matrix
+    twins = Twins(calls)
+    twins.set_rows(rows)
+    for buffer, array in memory.items():
+        twins.bind(buffer, array)
+    twins.run()
+    return twins.array
 
 
 def traced(function, layout):

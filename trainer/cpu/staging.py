@@ -10,7 +10,7 @@ from slotrain._native.memory import float32s, int64s, uint32s
 from slotrain._native.scanning import borrowed
 from slotrain.dataset.batch import Batch
 from slotrain.dataset.slots import Layout
-from slotrain.pserver.store import Keys
+from slotrain.pserver.store import Keys, Pull
 from slotrain.pserver.table.checks import pinned, read_only
 from slotrain.trainer.cpu.program import aligned_zeros
 from slotrain.trainer.graph.graph import Graph
@@ -185,6 +185,10 @@ class StagedBatch:
             self.offsets = np.zeros(2 * cells + 1, np.int32)
         offsets = NO_OFFSETS if batch.offsets is None else batch.offsets
         self._hold(batch, *self._index(batch.keys, offsets, batch.labels, *self.index_arguments()))
+
+    def pull(self) -> Pull:
+        """For training on the batch that was loaded."""
+        return Pull(self.keys, self.rows, training=True)
 
     def index_arguments(self) -> tuple[Any, ...]:
         """What `index_kernel` takes after a batch's keys, offsets and labels."""

@@ -18,9 +18,9 @@ class DeviceMetrics:
 
     def __init__(self, network: CudaNetwork, training: Computation, measuring: Measuring) -> None:
         program, plan, graph = training.program, training.plan, network.graph
-        assert isinstance(program, BoundPlan) and graph.loss is not None
+        assert isinstance(program, BoundPlan)
         device, there = network.device, program.on_device
-        verdict = there(plan.values[graph.loss].data), there(plan.spoilt)
+        verdict = program.verdict.values()
         parts, peak = program.per_block(np.float64, SUMS), Array(device, np.int32).resize(1)
         weights = Array(device, np.float32)
         launches: list[Launch] = []
@@ -42,7 +42,7 @@ class DeviceMetrics:
                 Launch("measure_label", (*step, *label, *scale, EVEN_LIMIT, LOGIT_LIMIT))
             )
             launches.append(Launch("join_measure_label", (totals, *step)))
-        program.extend(launches)
+        program.extend([launch._replace(op="the metrics") for launch in launches])
 
     def move_to(self, metrics: Metrics) -> None:
         """Hand over the sums, and start again from 0. This waits for the device."""

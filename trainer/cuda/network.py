@@ -10,14 +10,15 @@ from numpy.typing import DTypeLike, NDArray
 
 from slotrain._native import F32
 from slotrain._native.cuda.device import THREADS, Device, source_of
-from slotrain._native.cuda.program import Array, CudaGraph, Launch
+from slotrain._native.cuda.program import Array, CudaGraph, Launch, Product
 from slotrain.dataset.slots import Layout
+from slotrain.errors import InputError
 from slotrain.pserver.cuda.tables import TABLE_KERNELS
+from slotrain.trainer.cuda.products import Products, padded_rows
 from slotrain.trainer.graph.calls import Buffer, Call, Calls
 from slotrain.trainer.graph.graph import Graph
 from slotrain.trainer.graph.plan import Plan
-from slotrain.trainer.network.network import Network
-from slotrain.trainer.ops.fc import A_TRANSPOSED
+from slotrain.trainer.network.network import Network, op_name
 
 #: Room for the parts of sums that are made in two passes.
 _PARTS_FLOATS = 1 << 22
@@ -30,15 +31,16 @@ def kernel_source() -> str:
 class CudaNetwork(Network):
     """The host's arrays of weights, statistics and moments are current only within `on_host`."""
 
-    def __init__(
-        self, graph: Graph, layout: Layout, seed: int, device: Device, precision: str
-    ) -> None:
-        self.device, self.precision = device, precision
+    def __init__(self, graph: Graph, layout: Layout, seed: int, bf16: bool, device: Device) -> None:
+        self.device = device
         self._kept: list[tuple[F32, Array]] = []
         self._is_on_host = False
         #: Its programs run one after the other, so they can share this.
         self.parts = Array(device, np.float32).resize(_PARTS_FLOATS)
-        super().__init__(graph, layout, seed)
+        super().__init__(graph, layout, seed, bf16)
+        size_bytes = self.gradients.nbytes
+        self.gradients = device.pinned(size_bytes)[:size_bytes].view(np.float32)
+        self.gradients[:] = 0
 
     def kept(self, array: F32) -> Array:
         """The device's copy, which all programs share."""
@@ -80,10 +82,17 @@ class BoundPlan:
         if isinstance(calls, Plan):
             self._written += calls.weight_gradients, calls.row_gradients
         self._is_training = isinstance(calls, Plan) and calls.training
+        #: The loss and the flag on the gradients, which come back with each run in training.
+        self.verdict: dict[Buffer, Array] = {}
+        self._fetched: dict[Buffer, NDArray[Any]] = {}
         self._rows: int | None = None
         self._per_block: list[Array] = []
         self._sums, self._peak = Array(device, np.int64), Array(device, np.int32).resize(1)
-        self.launches = [launch for call in calls.calls for launch in self._lower(call)]
+        self._products = Products(device, calls, self.on_device, network.parts)
+        self.launches = [launch for call in calls.calls for launch in self._named(call)]
+        if isinstance(calls, Plan) and calls.training and calls.graph.loss is not None:
+            verdict = calls.values[calls.graph.loss].data, calls.spoilt
+            self.verdict = {buffer: self.on_device(buffer) for buffer in verdict}
         self._program = CudaGraph(device, self.launches)
 
     def extend(self, launches: Sequence[Launch]) -> None:
@@ -110,9 +119,12 @@ class BoundPlan:
             self._arrays[buffer] = array
         return self._arrays[buffer]
 
-    def bind(self, buffer: Buffer, array: NDArray[Any]) -> None:
+    def bind(self, buffer: Buffer, array: NDArray[Any] | Array) -> None:
         own = self.on_device(buffer)
-        if buffer not in self._written:
+        if isinstance(array, Array):
+            own.become(array)
+            self.inputs.pop(own, None)
+        elif buffer not in self._written:
             self.inputs[own] = array
         elif self._is_training:
             self._outputs[own] = array
@@ -128,43 +140,53 @@ class BoundPlan:
             self._sums.resize(size)
 
     def set_rows(self, rows: int) -> None:
+        self._fetched = {}
         if rows != self._rows:
             self._rows = None  # in case memory runs out on the way
             for buffer, array in self._arrays.items():
                 if buffer.per_row:
-                    array.resize(rows * buffer.rows, buffer.columns)
+                    for room in padded_rows(rows), rows:  # Products write to the padded end.
+                        array.resize(room * buffer.rows, buffer.columns)
+            self._products.set_rows(rows)
             for array in self._per_block:
                 array.resize(-(-rows // THREADS), array.columns)
             self._rows = rows
 
     def array(self, buffer: Buffer) -> NDArray[Any]:
-        return self.on_device(buffer).read()
+        if buffer in self._fetched:
+            return self._fetched[buffer]
+        padded = self._products.read(buffer, self._rows or 0)
+        return self.on_device(buffer).read() if padded is None else padded
 
     def run(self) -> None:
         if not self.launches:
             return
-        flight = self._program.run(self.inputs, list(self._outputs))
+        device = self._network.device
+        flight = self._program.run(self.inputs, list(self.verdict.values()))
         if self._outputs:
-            for target, values in zip(self._outputs.values(), flight.wait(), strict=True):
-                target[:] = values[0]
+            for source, target in self._outputs.items():
+                device.copy(target.ctypes.data, source.address, target.nbytes)
+            device.wait()
+            self._fetched = dict(zip(self.verdict, flight.outputs, strict=True))
+
+    def _named(self, call: Call) -> list[Launch | Product]:
+        calls, op = self._calls, "the dense optimizer"
+        if isinstance(calls, Plan):
+            author = calls.authors.get(call)
+            op = op_name(calls.graph, *author) if author else "the backward pass"
+        launches = self._products.lower(call) or self._lower(call)
+        for launch in launches:
+            if isinstance(launch, Launch) and launch.kernel not in self._network.device.kernels:
+                raise InputError(
+                    f"{op} cannot run on a GPU, which has no kernel {launch.kernel}; use the CPU"
+                )
+        return [launch._replace(op=op) for launch in launches]
 
     def _lower(self, call: Call) -> Sequence[Launch]:
         """Most calls are one launch. Those in which threads must meet are cut where they do."""
-        name, given = call.kernel.name, list(call.arguments)
-        if name == "matmul":
-            del given[4]  # the CPU's working memory
-        parts, peak, sums = self._network.parts, self._peak, self._sums
-        arguments = tuple(self.on_device(a) if isinstance(a, Buffer) else a for a in given)
+        name, parts, peak, sums = call.kernel.name, self._network.parts, self._peak, self._sums
+        arguments = tuple(self.on_device(a) if isinstance(a, Buffer) else a for a in call.arguments)
         match name, arguments:
-            case "matmul", (out, a, _, bias, flags):
-                precision = self._network.precision
-                product = Launch(f"matmul_{precision}", (*arguments[:4], parts, flags))
-                joining = Launch("join_matmul", (out, a, bias, parts, flags))
-                assert isinstance(flags, int)
-                return [product, joining] if flags & A_TRANSPOSED else [product]
-            case "bias_gradient", (bias, gradient, *_):
-                joining = Launch("join_bias_gradient", (bias, gradient, parts))
-                return [Launch(name, (*arguments, parts)), joining]
             case "unpool" | "unpool_weighted", (rows, out, starts, offsets, _, fields, slots, *own):
                 bags = (starts, offsets, fields, slots, *own) if own else ()
                 return [

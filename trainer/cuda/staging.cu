@@ -1,4 +1,4 @@
-// The parts of a step that only a table on the device needs.
+// A batch's distinct keys, and the end of a step whose tables are on the device.
 
 KERNEL(clear_cells, Ints owners, Ints shows, Longs clicks) {
     EACH(cell, owners.size) owners[cell] = shows[cell] = clicks[cell] = 0;
@@ -25,6 +25,46 @@ KERNEL(place_keys, Ints places, Ints owners, Words distinct, Ints shows, Longs c
             atomicAdd(&shows[first + place], 1);
             if (click) add_whole(clicks[first + place], click);
         }
+    }
+}
+
+// For a store, the keys must lie without gaps. Each gets a number within its key space, in the
+// order of the threads again, whose complement replaces its owner. A table's items are the cells.
+KERNEL(number_cells, Ints numbers, Ints counts, Vector<Start> starts, Ints spaces) {
+    EACH(item, starts[spaces.size].item) {
+        Long t = table_of(starts, item), cell = starts[t].key + item - starts[t].item;
+        // Of the tables that share a cell, the one that clears it numbers it.
+        int owner = numbers[cell];
+        if (owner > 0 && atomicCAS(&numbers[cell], owner, 0) == owner)
+            numbers[cell] = ~atomicAdd(&counts[spaces[t]], 1);
+    }
+}
+
+KERNEL(sum_counts, Longs bounds, Ints counts, Ints spaces) {
+    EACH(t, bounds.size) {
+        Long sum = 0;
+        for (Long earlier = 0; earlier < t; earlier++) sum += counts[spaces[earlier]];
+        bounds[t] = sum;
+    }
+}
+
+KERNEL(list_keys, Words keys, Floats key_shows, Floats key_clicks, Ints numbers, Words distinct,
+       Ints shows, Longs clicks, Vector<Start> starts, Longs bounds) {
+    EACH(item, starts[bounds.size - 1].item) {
+        Long t = table_of(starts, item), cell = starts[t].key + item - starts[t].item;
+        if (!shows[cell]) continue;
+        Long at = bounds[t] + ~numbers[cell];
+        keys[at] = distinct[cell];
+        key_shows[at] = shows[cell];
+        key_clicks[at] = clicks[cell] * CLICK_UNIT;
+    }
+}
+
+KERNEL(renumber_places, Ints places, Ints numbers, Ints offsets, Rows<Long> spaces) {
+    EACH(bag, offsets.size - 1) {
+        Long first = spaces(bag % spaces.rows, 0), cells = spaces(bag % spaces.rows, 1);
+        for (int i = offsets[bag]; cells && i < offsets[bag + 1]; i++)
+            places[i] = ~numbers[first + places[i]];
     }
 }
 

@@ -1,18 +1,5 @@
-// The kernels of transformer layers: batched products, transposes, gated activations, layer
-// normalisation and self-attention. None needs the CPU's working memory.
-
-KERNEL(batched_matmul, Matrix out, Matrix a, Matrix b, Floats, Long rows, Long depth, Long flags) {
-    EACH(i, out.size) {
-        Long line = i / out.columns, number = line / rows, column = i % out.columns;
-        float sum = 0;
-        for (Long k = 0; k < depth; k++) {
-            Long along = number * depth + k;
-            sum += (flags & A_TRANSPOSED ? a(along, line % rows) : a(line, k)) *
-                   (flags & B_TRANSPOSED ? b(number * out.columns + column, k) : b(along, column));
-        }
-        out[i] = sum;
-    }
-}
+// The kernels of transformer layers: transposes, gated activations, layer normalisation and
+// self-attention. None needs the CPU's working memory.
 
 KERNEL(swap_axes, Floats out, Floats x, Long first, Long second, Long inner) {
     EACH(i, out.size) {

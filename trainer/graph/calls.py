@@ -23,10 +23,14 @@ class Buffer:
     base: "Buffer | None" = None
     offset: int = 0
 
+    @property
+    def root(self) -> "Buffer":
+        return self.base or self
+
     def with_columns(self, columns: int) -> "Buffer":
         """The same memory, cut into rows of another length."""
         rows = self.rows * self.columns // columns if columns else self.rows
-        return replace(self, rows=rows, columns=columns, base=self.base or self)
+        return replace(self, rows=rows, columns=columns, base=self.root)
 
 
 #: Given the gradient of an op's output, which it may overwrite, emits the calls for its inputs'.
@@ -36,6 +40,10 @@ Backward: TypeAlias = Callable[[Buffer], None]
 class Call(NamedTuple):
     kernel: Kernel
     arguments: tuple[Buffer | int | float, ...]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [item for item in self.arguments if isinstance(item, Buffer)]
 
 
 @dataclass(eq=False)

@@ -44,6 +44,8 @@ class Plan(Draft):
         #: Zero, unless a gradient is not finite.
         self.spoilt = Buffer(1, 1)
         self.values: dict[int, Value] = {}
+        #: For each call that an op emitted: its node, and whether it is of the backward pass.
+        self.authors: dict[Call, tuple[int, bool]] = {}
 
         loss = [graph.loss] if training and graph.loss is not None else []
         results = [*outputs, *loss]
@@ -52,7 +54,7 @@ class Plan(Draft):
         if loss:
             self._backward(self.values[loss[0]], tape)
 
-    def _forward(self, index: int) -> tuple[Value, Backward | None]:
+    def _forward(self, index: int) -> tuple[int, Backward | None]:
         node = self.graph.nodes[index]
         inputs = [self.values[source] for source in node.inputs]
         size = math.prod(node.shape)
@@ -60,16 +62,20 @@ class Plan(Draft):
         data = Buffer(size // columns if columns else 1, columns, node.per_row)
         out = Value(data, node.shape, trained=any(value.trained for value in inputs))
         self.values[index] = out
-        return out, node.op.emit(self, out, inputs)
+        first, backward = len(self.calls), node.op.emit(self, out, inputs)
+        self.authors |= dict.fromkeys(self.calls[first:], (index, False))
+        return index, backward
 
-    def _backward(self, loss: Value, tape: list[tuple[Value, Backward | None]]) -> None:
+    def _backward(self, loss: Value, tape: list[tuple[int, Backward | None]]) -> None:
         self.hand_over(loss, Buffer(1, 1, base=self.share))
-        for value, backward in reversed(tape):
+        for index, backward in reversed(tape):
             for total, part in self._sums:
                 self.call(add_into, total, part)
             self._sums.clear()
+            first, value = len(self.calls), self.values[index]
             if backward is not None and value.trained and value.gradient is not None:
                 backward(value.gradient)
+            self.authors |= dict.fromkeys(self.calls[first:], (index, True))
         self.call(check_finite, self.spoilt, self.weight_gradients, self.row_gradients)
         if self.graph.tables:
             # Only just before their first use, which then finds them in the cache.

@@ -39,6 +39,14 @@ def named_views(graph: Graph, flat: F32, trained: bool = True) -> dict[str, F32]
     }
 
 
+def op_name(graph: Graph, index: int, backward: bool = False) -> str:
+    """A node for a message. Its first parameter tells it from others of its kind."""
+    node = graph.nodes[index]
+    sources = (graph.nodes[source].op for source in node.inputs)
+    names = [f" ({op.name})" for op in sources if isinstance(op, ReadParameter)]
+    return "the gradient of " * backward + str(node.op) + "".join(names[:1])
+
+
 def _first_value(name: str, parameter: Parameter, seed: int) -> F32:
     random = np.random.default_rng([seed % 2**64, zlib.crc32(name.encode())])
     shape, scale = parameter.shape, parameter.scale
@@ -169,13 +177,9 @@ class Computation:
         remedy = "Lower the learning rates, set clip_norm, or give large dense slots a transform"
         for index in self.plan.values:
             if not np.isfinite(self.value(index)).all():
-                node = self._graph.nodes[index]
-                sources = (self._graph.nodes[source].op for source in node.inputs)
-                names = [op.name for op in sources if isinstance(op, ReadParameter)]
-                place = f"{node.op} ({names[0]})" if names else node.op
                 return SlotrainError(
                     f"the loss is not finite at step {step}. The first op to give such a value"
-                    f" was {place}. {remedy}"
+                    f" was {op_name(self._graph, index)}. {remedy}"
                 )
         gradients = named_views(self._graph, self.program.array(self.plan.weight_gradients)[0])
         spoilt = [name for name, one in gradients.items() if not np.isfinite(np.vdot(one, one))]

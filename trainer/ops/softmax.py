@@ -15,7 +15,9 @@ from slotrain.trainer.ops.tensor import ModelError, Tensor, apply, apply_like, r
 def _softmax_twin(out: Matrix, x: Matrix, losses: Floats, labels: Floats) -> None:
     logs = x - np.logaddexp.reduce(x, axis=1, keepdims=True)
     out[:] = np.exp(logs)
-    losses[:] = -logs[np.arange(len(labels)), labels.astype(int)]
+    known = np.isin(labels, np.arange(x.shape[1]))
+    chosen = logs[np.arange(len(labels)), np.where(known, labels, 0).astype(int)]
+    losses[:] = np.where(known, -chosen, np.nan)
 
 
 @kernel(_softmax_twin)

@@ -51,6 +51,10 @@ def check_job(job: Job) -> list[str]:
     slots = [_about_slot(slot, samples["train"]) for slot in batch.layout.slots]
     lines += printing.table(headings, slots, to_right=(2, 3, 4))
     lines += ["", *_about_labels(batch), *about_memory(setup, samples)]
+    if job.train.device == "gpu":
+        from slotrain.trainer.preflight.gpu import about_gpu
+
+        lines += ["", *about_gpu(setup, batch)]
     for doubt in dict.fromkeys(_doubts(setup, samples, sides)):
         log.warning("%s", doubt)
     whole = all(found.whole for found in samples.values())

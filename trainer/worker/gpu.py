@@ -13,12 +13,14 @@ from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.cuda.overlap import OverlappingParameters
 from slotrain.pserver.cuda.parameters import DeviceParameters, DeviceStore, why_not_on_device
 from slotrain.pserver.embedded import EmbeddedParameters
+from slotrain.trainer.cuda.keys import DeviceStage
 from slotrain.trainer.cuda.metrics import DeviceMetrics
 from slotrain.trainer.cuda.network import CudaNetwork, kernel_source
 from slotrain.trainer.cuda.step import WholeStep
 from slotrain.trainer.metrics.metrics import Metrics
 from slotrain.trainer.worker.pipeline import Pipeline, Trained
 from slotrain.trainer.worker.replica import Recipe, Replica
+from slotrain.trainer.worker.self_check import check_device
 from slotrain.trainer.worker.worker import Progress, Stores, Worker
 
 log = logging.getLogger(__name__)
@@ -39,11 +41,13 @@ class CudaWorker(Worker):
         store = stores.training
         self._parameters = store.parameters if isinstance(store, DeviceStore) else None
         device = self._parameters.device if self._parameters else Device(gpu, kernel_source())
-        self._network = CudaNetwork(
-            recipe.graph, Layout(recipe.slots), recipe.seed, device, recipe.precision
-        )
+        self.device = device
+        check_device(device, recipe, self._parameters.config if self._parameters else None)
+        graph, bf16 = recipe.graph, recipe.precision == "bf16"
+        self._network = CudaNetwork(graph, Layout(recipe.slots), recipe.seed, bf16, device)
         self._whole: WholeStep | None = None
         super().__init__(recipe, index, stores, self._network)
+        self._buffers = [DeviceStage(self._network) for _ in self._buffers]
         self._metrics = DeviceMetrics(self._network, self.replica.training, self._curves)
 
     def take_progress(self) -> Progress:

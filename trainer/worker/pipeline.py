@@ -9,7 +9,7 @@ import numpy as np
 
 from slotrain._native import F32
 from slotrain.dataset.epoch.split import Step
-from slotrain.pserver.store import Keys, Pull, Push, PushId, Store
+from slotrain.pserver.store import Keys, Push, PushId, Store
 from slotrain.trainer.cpu.staging import StagedBatch
 from slotrain.trainer.worker.replica import DenseMerge, Replica
 from slotrain.trainer.worker.stopwatch import Stopwatch
@@ -59,32 +59,34 @@ class ExchangePipeline:
 
     def advance(self, step: Step | None) -> Trained | None:
         replica, store, stopwatch = self._replica, self._store, self._stopwatch
-        current, self._pulled, pull = self._pulled, None, None
+        current, self._pulled, staged = self._pulled, None, None
         if step is not None:
             staged = next(self._buffers)
             staged.load(step.batch)
-            self._pulled, pull = (step, staged), Pull(staged.keys, staged.rows, training=True)
+            self._pulled = step, staged
             stopwatch.lap("compute")
         if current is None:
-            if pull is not None:
-                self._version = store.exchange(None, pull).wait().version
+            if staged is not None:
+                self._version = store.exchange(None, staged.pull()).wait().version
                 stopwatch.lap("pull")
             return None
         if self._overlaps:
-            pending = store.exchange(self._with_dense(self._unsent), pull)
+            pending = store.exchange(
+                self._with_dense(self._unsent), staged.pull() if staged else None
+            )
             stopwatch.exchange_started()
         push, loss = self._compute(*current)
         if self._overlaps:
             self._unsent = push
         else:
-            pending = store.exchange(self._with_dense(push), pull)
+            pending = store.exchange(self._with_dense(push), staged.pull() if staged else None)
         receipt = pending.wait()
         stopwatch.exchange_ended(receipt.timing)
         if replica.merge is None:
             replica.optimizer.update(push.lr_scale)
             return Trained(current[0], loss)
         replica.merge.receive()
-        if pull is None:
+        if staged is None:
             self._drain(replica.merge, push.id)
             return Trained(current[0], loss)
         landed, self._version = receipt.version - self._version, receipt.version

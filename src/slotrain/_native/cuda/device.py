@@ -2,13 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+import importlib.metadata
+import re
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from slotrain._native.cuda.cublas import WORKSPACE_BYTES, Cublas, Gemm
 from slotrain.errors import InputError, SlotrainError
 
 THREADS = 256
@@ -16,12 +20,21 @@ OPTIONS = ("--std=c++17",)
 _BLOCKS_PER_PROCESSOR = 4
 #: The first with tensor cores for bf16.
 _LEAST_CAPABILITY = 80
-#: cudaErrorMemoryAllocation
-_NO_MEMORY = 2
+#: How the runtime, the driver and cuBLASLt say it. All three take memory past CuPy's pool.
+_NO_MEMORY = re.compile("cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|STATUS_ALLOC_FAILED")
 
 
 class DeviceMemoryError(SlotrainError):
     pass
+
+
+class Task(NamedTuple):
+    """A node of a graph."""
+
+    #: For a message.
+    name: str
+    #: A kernel with the address of its arguments, or a product.
+    work: tuple[str, int] | Gemm
 
 
 class Memory(NamedTuple):
@@ -43,14 +56,16 @@ def count_gpus() -> int:
     """At least 1. Otherwise an `InputError` says what is missing."""
     try:
         import cupy
-    except ImportError as error:
+        from nvmath.bindings import cublasLt  # noqa: F401
+    except Exception as error:  # A broken installation raises more than ImportError.
         raise InputError(
-            f"a GPU needs CuPy, which cannot be imported ({error}); install slotrain with its"
-            " `gpu` extra, as in pip install '.[gpu]', or use the CPU"
+            f"a GPU needs CuPy and nvmath-python, which cannot be imported ({error}); install"
+            " slotrain with its `gpu` extra for CUDA 12, as in pip install '.[gpu]', or with"
+            " `gpu-cuda13`, or use the CPU"
         ) from None
     try:
         count, cause = cupy.cuda.runtime.getDeviceCount(), "it counts 0 devices"
-    except cupy.cuda.runtime.CUDARuntimeError as error:
+    except RuntimeError as error:
         count, cause = 0, str(error)
     if not count:
         raise InputError(
@@ -71,20 +86,53 @@ class Device:
             raise InputError(f"there is no gpu:{number}; the last is gpu:{count - 1}")
         import cupy
         import cupyx
+        from nvmath.bindings import cublasLt
 
-        self.number, self._cupy, self._cupyx = number, cupy, cupyx
-        self._device = cupy.cuda.Device(number)
-        if (capability := int(self._device.compute_capability)) < _LEAST_CAPABILITY:
-            raise InputError(
-                f"gpu:{number} has compute capability {capability / 10}, and slotrain needs"
-                f" {_LEAST_CAPABILITY / 10} or later; use another GPU, or the CPU"
-            )
-        self._blocks = _BLOCKS_PER_PROCESSOR * self._device.attributes["MultiProcessorCount"]
-        with self._explaining(), self._device:
-            self._work, self._inputs = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+        self.number, self._cupy, self._cupyx, self._lt = number, cupy, cupyx, cublasLt
+        self.kernels = frozenset(re.findall(r"^KERNEL\((\w+)", source, re.MULTILINE))
+        #: While it is set, new graphs wait after each task, so that a fault has the task's name.
+        self.one_by_one = False
+        self._pinned: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        with self._explaining("its start"):
+            self._device = cupy.cuda.Device(number)
+            if (capability := int(self._device.compute_capability)) < _LEAST_CAPABILITY:
+                raise InputError(
+                    f"gpu:{number} has compute capability {capability / 10}, and slotrain needs"
+                    f" {_LEAST_CAPABILITY / 10} or later; use another GPU, or the CPU"
+                )
+            self._blocks = _BLOCKS_PER_PROCESSOR * self._device.attributes["MultiProcessorCount"]
+            with self._device:
+                self._work, self._inputs = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+        with self._current("compiling the kernels"):
             module = cupy.RawModule(code=source, options=OPTIONS)
             module.compile()
         self._kernel = functools.cache(module.get_function)
+        self._workspace = self.zeros(WORKSPACE_BYTES)
+        with self._current("the start of cuBLASLt"):
+            self._cublas = Cublas(cublasLt, number, self._work.ptr, self._workspace.address)
+
+    def versions(self) -> str:
+        """The device's name and its software, as far as they can still be asked."""
+        cuda, parts = self._cupy.cuda, []
+        questions: list[Callable[[], str]] = [
+            lambda: cuda.runtime.getDeviceProperties(self.number)["name"].decode(),
+            lambda: f"driver for CUDA {_dotted(cuda.runtime.driverGetVersion())}",
+            lambda: f"runtime {_dotted(cuda.runtime.runtimeGetVersion())}",
+            lambda: "NVRTC {}.{}".format(*cuda.nvrtc.getVersion()),
+            lambda: f"cuBLASLt {self._lt.get_version()}",
+            lambda: f"CuPy {self._cupy.__version__}",
+            lambda: f"nvmath-python {importlib.metadata.version('nvmath-python')}",
+        ]
+        for question in questions:
+            with contextlib.suppress(Exception):
+                parts.append(question())
+        return ", ".join(parts)
+
+    def fault(self, what: str) -> SlotrainError:
+        return SlotrainError(
+            f"gpu:{self.number} {what}. Versions: {self.versions()}. Check that the driver suits"
+            " them, and that the `gpu` or `gpu-cuda13` extra is whole; or use the CPU"
+        )
 
     def zeros(self, size_bytes: int) -> Memory:
         with self._current():
@@ -101,7 +149,12 @@ class Device:
                     f"the host cannot pin {size_bytes:,} bytes for gpu:{self.number} ({error})."
                     " Lower train.batch_size, or free some of the host's memory"
                 ) from None
+        self._pinned[id(array)] = array
         return array
+
+    def is_pinned(self, array: NDArray[Any]) -> bool:
+        """Whether it is a contiguous view of what `pinned` gave."""
+        return id(array.base) in self._pinned and array.flags.c_contiguous
 
     def copy(self, target: int, source: int, size_bytes: int) -> None:
         """Between any two addresses. Host memory must be left alone until a `mark` is reached."""
@@ -113,21 +166,48 @@ class Device:
         with self._current():
             self._work.wait_event(self._inputs.record(self._cupy.cuda.Event(disable_timing=True)))
 
-    def capture(self, launches: Sequence[tuple[str, int]]) -> Any:
-        """A graph of these kernels, each with the address of its arguments."""
-        with self._current():
-            kernels = [(self._kernel(f"run_{name}"), address) for name, address in launches]
+    def capture(self, tasks: Sequence[Task]) -> Callable[[], None]:
+        """A call that queues these as one graph. Products are run once now, as they stand."""
+        if self.one_by_one:
+            singles = [(task.name, self._graph_of([task])) for task in tasks]
+            return functools.partial(self._walk, singles)
+        return functools.partial(self._replay, self._graph_of(tasks))
+
+    def _graph_of(self, tasks: Sequence[Task]) -> Any:
+        with self._current("the capture of a graph"), contextlib.ExitStack() as descriptors:
+            calls = [(task.name, self._prepare(task, descriptors)) for task in tasks]
             self._work.begin_capture()
             try:
-                for kernel, address in kernels:
-                    kernel((self._blocks,), (THREADS,), (np.uint64(address),))
-            finally:
-                graph = self._work.end_capture()
-        return graph
+                for name, call in calls:
+                    with self._explaining(name):
+                        call()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # It would hide the cause.
+                    self._work.end_capture()
+                raise
+            return self._work.end_capture()
 
-    def replay(self, graph: Any) -> None:
+    def _prepare(self, task: Task, descriptors: contextlib.ExitStack) -> Callable[[], None]:
+        """Do all that a capture might not allow, such as the loading of a kernel."""
+        with self._explaining(task.name):
+            if not isinstance(task.work, Gemm):
+                kernel, arguments = self._kernel(f"run_{task.work[0]}"), (np.uint64(task.work[1]),)
+                return functools.partial(kernel, (self._blocks,), (THREADS,), arguments)
+            multiply = self._cublas.prepare(task.work, descriptors)
+            multiply()
+            if self.one_by_one:
+                self._work.synchronize()
+            return multiply
+
+    def _replay(self, graph: Any) -> None:
         with self._current():
             graph.launch(self._work)
+
+    def _walk(self, graphs: Sequence[tuple[str, Any]]) -> None:
+        for name, graph in graphs:
+            with self._current(name):
+                graph.launch(self._work)
+                self._work.synchronize()
 
     def mark(self) -> Any:
         """The end of the work queued so far."""
@@ -146,21 +226,26 @@ class Device:
                 runtime.memcpyAsync(target, source, size_bytes, runtime.memcpyDefault, stream.ptr)
 
     @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
-        with self._explaining(), self._device, self._work:
+    def _current(self, doing: str = "its queued work") -> Iterator[None]:
+        with self._explaining(doing), self._device, self._work:
             yield
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        cuda = self._cupy.cuda
+    def _explaining(self, doing: str) -> Iterator[None]:
         try:
             yield
-        except (cuda.memory.OutOfMemoryError, cuda.runtime.CUDARuntimeError) as error:
-            # Graphs, streams and the context take their memory past CuPy's pool.
-            if isinstance(error, cuda.runtime.CUDARuntimeError) and error.status != _NO_MEMORY:
-                raise
+        except SlotrainError:
+            raise
+        except Exception as error:  # The libraries' errors have no other base in common.
+            cause = f"{type(error).__name__}: {error}"
+            if not isinstance(error, MemoryError) and not _NO_MEMORY.search(cause):
+                raise self.fault(f"failed in {doing} ({cause})") from None
             raise DeviceMemoryError(
                 f"gpu:{self.number} is out of memory ({error}). Lower train.batch_size,"
                 " model.embedding_dim or model.hidden, give long slots a max_len, or share the"
                 " step among more GPUs with train.workers"
             ) from None
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
