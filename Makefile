@@ -23,6 +23,7 @@ browser:
 test-long: install browser
 	$(BIN)/pytest -q -m long
 
+# Without a GPU the tests skip, and the benchmark fails.
 test-gpu: install
 	$(BIN)/pytest -q -rs -m gpu tests/gpu
 	$(BIN)/python benchmarks/gpu.py

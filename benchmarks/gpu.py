@@ -2,11 +2,10 @@
 
 python benchmarks/gpu.py [--rows N]
 
-It exits 1 if a target is missed. PyTorch must be installed with CUDA for the comparison.
+It exits 1 without a GPU, or if a target is missed. The comparison needs PyTorch with CUDA.
 """
 
 import argparse
-import importlib.util
 import itertools
 import sys
 import tempfile
@@ -14,9 +13,11 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from slotrain import InputError, run_job
-from slotrain._native.cuda.device import count_gpus
+from slotrain._native.cuda.device import Device, count_gpus
+from slotrain.trainer.cuda.network import kernel_source
 from slotrain.trainer.preflight.synthetic import DENSE, VOCABULARIES, write_clicks
 
 HIDDEN, WIDTH = [512, 256, 128, 32], 8
@@ -33,8 +34,6 @@ def ours(folder: Path, batch: int) -> tuple[float, dict[str, float]]:
 
 def pytorch(batch: int) -> float:
     """It gets every advantage: fixed tables, no deduplication, and batches already on the GPU."""
-    import torch
-
     device = "cuda"
     sizes, random = VOCABULARIES.astype(np.int64), np.random.default_rng(0)
     drawn = random.zipf(1.15, (16, batch, len(sizes))) % sizes + sizes.cumsum() - sizes
@@ -83,21 +82,23 @@ def main() -> None:
     try:
         count_gpus()
     except InputError as missing:
-        print(f"skipped: {missing}")
-        return
+        sys.exit(f"not run: {missing}")
+    print(Device(0, kernel_source()).versions())
     missed = []
     with tempfile.TemporaryDirectory() as folder:
         write_clicks(Path(folder), rows, files=8, seed=0)
         for batch in TARGET_BATCH, 512:
             speed, shares = ours(Path(folder), batch)
             print(f"batch {batch}: {speed:,.0f} rows/s; the worker's time: {shares}")
-            peer = pytorch(batch) if importlib.util.find_spec("torch") else None
+            peer = pytorch(batch) if torch.cuda.is_available() else None
             if peer:
                 print(f"batch {batch}: PyTorch {peer:,.0f} rows/s; ratio {speed / peer:.2f}")
             if batch == TARGET_BATCH and speed < TARGET_ROWS_PER_S:
                 missed.append(f"{TARGET_ROWS_PER_S:,.0f} rows/s")
             if batch == TARGET_BATCH and not (peer and speed >= TARGET_RATIO * peer):
-                missed.append(f"{TARGET_RATIO} times PyTorch" + ("" if peer else ", not installed"))
+                missed.append(
+                    f"{TARGET_RATIO} times PyTorch" + ("" if peer else ", which has no GPU")
+                )
     if missed:
         sys.exit(f"not shown: {'; '.join(missed)}")
 

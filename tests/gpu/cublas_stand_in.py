@@ -183,6 +183,5 @@ class CublasLt:
             sums = np.fmax(sums, 0) if how.EPILOGUE & real.Epilogue.RELU else sums
             matrices(d, out)[...] = as_bf16(sums) if out.type == R_16BF else sums
 
-        skipped = machine.only is not None
-        spans.append((workspace, workspace_bytes))
-        queue.add((lambda: None) if skipped else run, capturable=True, touches=spans)
+        if machine.only is None:
+            queue.add(run, capturable=True, touches=[*spans, (workspace, workspace_bytes)])

@@ -94,8 +94,10 @@ class StandIn:
         self.eager_inputs = False
         self.limit_bytes, self.used_bytes = None, 0
         self.launched, self.calls = set(), collections.Counter()
-        #: If set, the only kernels that run. And the processor time that playing the device took.
+        #: If set, the only kernels that are queued. And the processor time spent as a device.
         self.only, self.busy_s = None, 0.0
+        #: Kernels that do nothing, as on a faulty device.
+        self.idle = set()
         self.cublasLt = CublasLt(self)
         #: By address.
         self.memory, self.pinned = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
@@ -199,14 +201,14 @@ class StandIn:
         assert type(address) is np.uint64 and self.stream().device == device
 
         def run():
-            if self.only is not None and name.removeprefix("run_") not in self.only:
-                return
-            self.launched.add(name.removeprefix("run_"))
+            self.launched.add(own)
             order = self.order.getrandbits(31)
             fault = library.host_launch(kernel, ctypes.c_void_p(int(address)), *grid, *block, order)
             assert fault is None, f"{name}: {fault.decode()}"
 
-        self.stream().add(run, capturable=True)
+        own = name.removeprefix("run_")
+        if own not in self.idle and (self.only is None or own in self.only):
+            self.stream().add(run, capturable=True)
 
     def _copy(self, dst, src, size, kind, stream):
         assert all(type(word) is int for word in (dst, src, size)) and size > 0

@@ -12,6 +12,7 @@ import pytest
 
 from slotrain import InputError, SlotrainError, run_job
 from slotrain._native.cuda.device import DeviceMemoryError
+from slotrain._native.cuda.program import Array
 from slotrain._storage import Folder
 from slotrain.pserver.snapshots.files import Snapshot
 from slotrain.pserver.table.partition import Partition
@@ -20,6 +21,7 @@ from slotrain.trainer.config.loading import load_job
 from slotrain.trainer.cuda.step import WholeStep
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.network.saved import SavedModel
+from slotrain.trainer.preflight.synthetic import write_clicks
 from slotrain.trainer.worker.pipeline import ExchangePipeline
 from tests.support.jobs import Running, contents
 from tests.support.models import RANKING, ranking_job
@@ -241,6 +243,30 @@ def test_a_step_is_one_graph_and_the_host_stays_a_step_ahead(
     assert_alike(actual, train(*settings, "train.device=cpu", into="cpu"))
 
 
+@pytest.mark.parametrize("eager_inputs", [False, True])
+def test_a_step_on_a_store_copies_only_pinned_memory_and_waits_once(
+    stand_in, train, monkeypatch, eager_inputs
+):
+    stand_in.eager_inputs = eager_inputs
+    advance, fetch, steps, direct = ExchangePipeline.advance, Array.fetch, [], []
+
+    def watched(pipeline, step):
+        before = stand_in.calls.copy()
+        direct.clear()
+        trained = advance(pipeline, step)
+        steps.append((stand_in.calls - before, len(direct)))
+        return trained
+
+    settings = *ON_GPU, "train.max_steps=12", "tables.admit_after=2"
+    expected = train(*settings, "train.device=cpu", into="cpu")
+    monkeypatch.setattr(ExchangePipeline, "advance", watched)
+    monkeypatch.setattr(Array, "fetch", lambda *given: direct.append(fetch(*given)))
+    assert_alike(train(*settings), expected)
+    calls, fetches = steps[10]
+    # The search, the gradients and the optimizer. The rows and the dense sum go with no staging.
+    assert (calls["replay"], fetches, calls["wait for all"], calls["other copy"]) == (3, 2, 1, 0)
+
+
 def test_a_job_stops_at_the_step_that_is_not_finite(gpu, train):
     settings = *ON_GPU, "train.optimizer={name: sgd, lr: 1.0e+30}"
     messages = []
@@ -252,13 +278,30 @@ def test_a_job_stops_at_the_step_that_is_not_finite(gpu, train):
 
 
 @pytest.mark.gpu
-def test_the_criteo_job(real_gpu, real_data, tmp_path):
+def test_the_standard_net_in_bf16_at_batch_8192(real_gpu, tmp_path):
+    write_clicks(tmp_path, rows=400_000, files=4, seed=0)
+    settings = "model.hidden=[512,256,128,32]", "train.batch_size=8192", "train.workers=1"
+
+    def run(into, *more):
+        summary = run_job(tmp_path / "job.yaml", [f"output={tmp_path / into}", *settings, *more])
+        return summary["valid"]["auc"]
+
+    on_gpu = "train.device=gpu", "train.precision=bf16"
+    assert run("first", *on_gpu) == pytest.approx(run("cpu"), abs=0.002)
+    run("again", *on_gpu)
+    assert contents(tmp_path / "first/model") == contents(tmp_path / "again/model")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_criteo_job(real_gpu, real_data, tmp_path, precision):
     def run(device, into):
         data = [
             f"data.train={real_data}/criteo/train",
             f"data.valid={real_data}/criteo/valid.tsv.gz",
         ]
         settings = *data, f"output={tmp_path / into}", f"train.device={device}", "train.workers=1"
+        settings += (f"train.precision={precision if device == 'gpu' else 'fp32'}",)
         return run_job(Path(__file__).parents[2] / "configs/criteo.yaml", settings)["valid"]["auc"]
 
     assert run("gpu", "first") == pytest.approx(run("cpu", "cpu"), abs=0.002)

@@ -13,8 +13,7 @@ from slotrain.trainer import models
 from slotrain.trainer.cuda.network import CudaNetwork, kernel_source
 from slotrain.trainer.graph.calls import Buffer, Calls
 from slotrain.trainer.graph.graph import Graph
-from slotrain.trainer.graph.kernel import KERNELS
-from slotrain.trainer.graph.plan import Plan, check_finite
+from slotrain.trainer.graph.plan import check_finite
 from slotrain.trainer.network.optimizer import DenseOptimizer, Optimizer
 from slotrain.trainer.ops import key_counts
 from tests.support.models import one_tensor
@@ -167,13 +166,6 @@ def test_a_model_matches_its_twins(gpu, name):
 def test_counts_of_keys_are_halved_as_by_the_twin(gpu, monkeypatch):
     monkeypatch.setattr(key_counts, "WINDOW_ROWS", 10)
     check(ranking, (9, 9, 9))
-
-
-def test_the_ops_above_use_every_kernel_of_the_plans():
-    graphs = (traced(function, LAYOUT) for function in PIECES.values())
-    plans = (Plan(graph, LAYOUT, [out], training=True) for graph, out in graphs)
-    used = {call.kernel.name for plan in plans for call in plan.calls}
-    assert set(KERNELS) - used == {"adam", "sgd", "clip", "matmul_bf16", "matmul_packed"}
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,10 @@ from slotrain.dataset import DataLoader, Slot
 from slotrain.dataset.slots import Layout
 from slotrain.pserver.cuda.tables import TABLE_KERNELS
 from slotrain.pserver.kernels.optimizers import OPTIMIZERS
+from slotrain.pserver.rpc.server import Server
 from slotrain.pserver.store import Keys, Pull, Push, PushId
 from slotrain.pserver.table.records import LAST_STEP, SHOWS, HashRange
+from slotrain.trainer.cpu.staging import StagedBatch
 from tests.gpu.stand_in import MODULES, CUDARuntimeError, StandIn
 from tests.support.ops import random_batch
 from tests.trainer import test_stepping as on_cpu
@@ -93,6 +95,23 @@ def test_steps_with_the_tables_on_the_device(gpu, name):
 @pytest.mark.parametrize("places", [["gpu:0", "gpu:0"], ["cpu", "gpu:0"]])
 def test_workers_that_share_tables_on_the_host(gpu, places):
     assert_same_model(trained(places)[0], trained(["cpu", "cpu"])[0])
+
+
+def test_with_tables_on_a_server_the_device_finds_the_keys(gpu, monkeypatch):
+    rows = {"price": np.ones((2, 3)), "user": [[1], [2]], "unused": [[], []], "item": [[2], [3]]}
+    rows |= {"seen": [[2, 4], []], "seen.weights": [[0.5, -1], []]}
+    expected, expected_losses = trained("cpu")
+    with Server() as server:
+        trainer = Trainer(
+            model, SLOTS, {"lr": 0.01, "clip_norm": 0.5}, "gpu", servers=[server.address]
+        )
+        with monkeypatch.context() as patch:
+            patch.delattr(StagedBatch, "load")
+            losses = [trainer.step(batch)["loss"] for batch in batches(trainer)]
+        np.testing.assert_allclose(losses, expected_losses, 1e-5)
+        np.testing.assert_allclose(
+            trainer.infer(rows)["score"], expected.infer(rows)["score"], 1e-4
+        )
 
 
 def test_a_model_with_no_table(gpu):

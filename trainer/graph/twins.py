@@ -11,13 +11,13 @@ from slotrain.trainer.graph.calls import Buffer, Call, Calls
 
 
 class Twins:
-    """A `Runner` for batches of one size. It works on copies of the float32 arrays it is given."""
+    """A `Runner` for batches of one size. It copies a float32 array at its first use."""
 
     def __init__(self, calls: Calls) -> None:
         self.calls, self._memory, self._rows = calls, dict(calls.constants), 0
 
     def bind(self, buffer: Buffer, array: NDArray[Any]) -> None:
-        self._memory[buffer] = array.astype(float) if array.dtype == np.float32 else array
+        self._memory[buffer] = array
 
     keep = bind
 
@@ -31,6 +31,8 @@ class Twins:
             # NaN shows up any kernel that reads what nothing wrote.
             is_float = root.dtype == "float32"
             self._memory[root] = np.full(size, np.nan) if is_float else np.zeros(size, root.dtype)
+        elif self._memory[root].dtype == np.float32:
+            self._memory[root] = self._memory[root].astype(float)
         if buffer in self.calls.external:
             return np.atleast_2d(self._memory[buffer])
         flat, lines = self._memory[root].reshape(-1), self._lines(buffer)

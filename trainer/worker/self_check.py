@@ -179,13 +179,11 @@ class _Trial:
         gpu, cpu = self._gpu, self._cpu
         twins = cpu.optimizer.program
         assert isinstance(twins, Twins)
-        weights, gradients, *_, factors = twins.calls.external
-        twins.bind(gradients, gpu.network.gradients)
-        twins.bind(factors, np.array(cpu.optimizer.coming_factors([1])[0], np.float32))
-        twins.run()
-        gpu.optimizer.update(1)
+        cpu.network.gradients[:] = gpu.network.gradients
+        for replica in gpu, cpu:
+            replica.optimizer.update(1)
         with gpu.network.on_host():
-            after = gpu.network.weights, twins.array(weights)
+            after = gpu.network.weights, twins.array(twins.calls.external[0])
             self._compare_change("the dense optimizer", cpu.network.weights, *after)
 
     def _compare_tables(self, config: StoreConfig) -> None:
