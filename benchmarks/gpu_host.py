@@ -37,6 +37,8 @@ from slotrain.trainer.worker.process import WorkerProcess
 from tests.gpu.stand_in import MODULES, StandIn
 
 ROWS = 8192
+#: Short steps get this many times the epochs, or noise would swamp them.
+SHORT_FACTOR = 5
 SETTINGS = "model.hidden=[512,256,128,32]", f"train.batch_size={ROWS}", "train.precision=bf16"
 SEARCH = {"rebase_offsets", "clear_cells", "place_keys"}
 SEARCH |= {"number_cells", "sum_counts", "list_keys", "renumber_places"}
@@ -135,13 +137,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_clicks(Path(folder), given.steps * ROWS, files=8, seed=0)
         for place, mode in CASES:
-            row = costs(Path(folder, "job.yaml"), place, mode, given.steps, given.epochs)
+            epochs = given.epochs * (1 if "server" in place else SHORT_FACTOR)
+            row = costs(Path(folder, "job.yaml"), place, mode, given.steps, epochs)
             # Only a sync exchange is waited for. Other threads may each have a core of their own.
             waits = (place, mode) == ("on a server", "sync")
             bound = 1000 * ROWS / max(row[0] + waits * row[2], row[2])
             figures = " | ".join(f"{ms:.2f}" for ms in row)
             print(f"| {place.capitalize()} | {mode} | {figures} | {bound:,.0f} |", flush=True)
-        ms = loader_cost(Path(folder, "job.yaml"), given.steps, given.epochs)
+        ms = loader_cost(Path(folder, "job.yaml"), given.steps, given.epochs * SHORT_FACTOR)
         print(f"The loader's thread alone: {ms:.2f} ms, or {1000 * ROWS / ms:,.0f} rows a second")
 
 

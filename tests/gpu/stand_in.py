@@ -6,15 +6,16 @@ g++ compiles the kernels' own source with host.h, which checks indices and runs 
 changing order. cublas_stand_in.py does the same for cuBLASLt.
 
 `make test` holds ops, models, optimizers, metrics, steps and jobs to the CPU's over this stand-in,
-and test_compile.py has NVRTC compile every kernel for sm_80 and sm_90. `make test-long` adds a job
-on Ray with two such GPUs. Every kernel runs here, but this cannot cover:
+test_compile.py has NVRTC compile every kernel for sm_80 and sm_90, and real_cublas.py gives our
+descriptors to the real library. `make test-long` adds jobs on Ray with two such GPUs. Every kernel
+runs here, but this cannot cover:
 
 - cuBLASLt's own kernels, and whether it has an algorithm for each product;
 - CuPy and the driver themselves, the device's `expf` and the like, and its flushing of denormals;
 - races that need threads to run at the same moment.
 
-`make test-gpu` repeats the tests on a device. Where the Criteo sample is present, it also checks
-that the AUC is within 0.002 of the CPU's, and that a rerun is bit-identical.
+`make test-gpu` repeats the tests on a device. It also checks that the AUC is within 0.002 of the
+CPU's and that a rerun is bit-identical: on synthetic rows, and on the Criteo sample if present.
 """
 
 import collections

@@ -160,23 +160,36 @@ def test_a_cluster_reserves_a_gpu_for_each_worker(clicks):
     assert with_worker_gpus(job.cluster).resources.worker.gpus == 1
 
 
-@pytest.mark.long
-# Two async workers would not give the same model twice.
-@pytest.mark.parametrize(("mode", "workers"), [("sync", 2), ("async", 1)])
-def test_actors_on_ray_with_the_tables_on_servers(
-    stand_in, clicks, tmp_path, monkeypatch, mode, workers
-):
-    # Every process that imports CuPy gets a stand-in, and notes which GPU Ray has given it.
+@pytest.fixture
+def actors_with_gpus(stand_in, tmp_path, monkeypatch):
+    """Every process that imports CuPy gets a stand-in, and notes which GPU Ray has given it."""
     (tmp_path / "cupy.py").write_text(
         "import os, pathlib, sys\n"
         "from tests.gpu.stand_in import MODULES, StandIn\n"
         "pathlib.Path(__file__).with_name('gpu-' + os.environ['CUDA_VISIBLE_DEVICES']).touch()\n"
-        "sys.modules.update(dict.fromkeys(MODULES, StandIn(gpus=1)))\n"
+        "sys.modules.update(dict.fromkeys(MODULES, machine := StandIn(gpus=1)))\n"
+        "machine.idle = {os.environ.get('IDLE_KERNEL')}\n"
     )
     (tmp_path / "tests").symlink_to(Path(__file__).parents[1])
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 2}')
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.mark.long
+def test_an_actors_faulty_gpu_stops_the_job(actors_with_gpus, clicks, tmp_path, monkeypatch):
+    monkeypatch.setenv("IDLE_KERNEL", "pool")
+    with Running(clicks, tmp_path / "run", *ON_GPU, "cluster={}") as run:
+        assert run.process.wait(300) == 1
+    assert "self-check in lookup" in " ".join(run.log.split()) and "Traceback" not in run.log
+
+
+@pytest.mark.long
+# Two async workers would not give the same model twice.
+@pytest.mark.parametrize(("mode", "workers"), [("sync", 2), ("async", 1)])
+def test_actors_on_ray_with_the_tables_on_servers(
+    actors_with_gpus, clicks, tmp_path, mode, workers
+):
     settings = *SMALL, "cluster={}", f"train.mode={mode}", f"train.workers={workers}"
     settings += ("train.dense_sync_steps=2",) if mode == "async" else ()
     summaries = []
