@@ -12,6 +12,7 @@ import pytest
 
 from slotrain import InputError, SlotrainError, run_job
 from slotrain._native.cuda.device import DeviceMemoryError
+from slotrain._native.cuda.program import Array
 from slotrain._storage import Folder
 from slotrain.pserver.snapshots.files import Snapshot
 from slotrain.pserver.table.partition import Partition
@@ -20,6 +21,7 @@ from slotrain.trainer.config.loading import load_job
 from slotrain.trainer.cuda.step import WholeStep
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.network.saved import SavedModel
+from slotrain.trainer.preflight.synthetic import write_clicks
 from slotrain.trainer.worker.pipeline import ExchangePipeline
 from tests.support.jobs import Running, contents
 from tests.support.models import RANKING, ranking_job
@@ -158,23 +160,36 @@ def test_a_cluster_reserves_a_gpu_for_each_worker(clicks):
     assert with_worker_gpus(job.cluster).resources.worker.gpus == 1
 
 
-@pytest.mark.long
-# Two async workers would not give the same model twice.
-@pytest.mark.parametrize(("mode", "workers"), [("sync", 2), ("async", 1)])
-def test_actors_on_ray_with_the_tables_on_servers(
-    stand_in, clicks, tmp_path, monkeypatch, mode, workers
-):
-    # Every process that imports CuPy gets a stand-in, and notes which GPU Ray has given it.
+@pytest.fixture
+def actors_with_gpus(stand_in, tmp_path, monkeypatch):
+    """Every process that imports CuPy gets a stand-in, and notes which GPU Ray has given it."""
     (tmp_path / "cupy.py").write_text(
         "import os, pathlib, sys\n"
-        "from tests.gpu.stand_in import StandIn\n"
+        "from tests.gpu.stand_in import MODULES, StandIn\n"
         "pathlib.Path(__file__).with_name('gpu-' + os.environ['CUDA_VISIBLE_DEVICES']).touch()\n"
-        "sys.modules['cupy'] = sys.modules['cupyx'] = StandIn(gpus=1)\n"
+        "sys.modules.update(dict.fromkeys(MODULES, machine := StandIn(gpus=1)))\n"
+        "machine.idle = {os.environ.get('IDLE_KERNEL')}\n"
     )
     (tmp_path / "tests").symlink_to(Path(__file__).parents[1])
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 2}')
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.mark.long
+def test_an_actors_faulty_gpu_stops_the_job(actors_with_gpus, clicks, tmp_path, monkeypatch):
+    monkeypatch.setenv("IDLE_KERNEL", "pool")
+    with Running(clicks, tmp_path / "run", *ON_GPU, "cluster={}") as run:
+        assert run.process.wait(300) == 1
+    assert "self-check in lookup" in " ".join(run.log.split()) and "Traceback" not in run.log
+
+
+@pytest.mark.long
+# Two async workers would not give the same model twice.
+@pytest.mark.parametrize(("mode", "workers"), [("sync", 2), ("async", 1)])
+def test_actors_on_ray_with_the_tables_on_servers(
+    actors_with_gpus, clicks, tmp_path, mode, workers
+):
     settings = *SMALL, "cluster={}", f"train.mode={mode}", f"train.workers={workers}"
     settings += ("train.dense_sync_steps=2",) if mode == "async" else ()
     summaries = []
@@ -223,13 +238,15 @@ def test_a_step_is_one_graph_and_the_host_stays_a_step_ahead(
 ):
     stand_in.eager_inputs = eager_inputs
     start, calm_steps = WholeStep.start, []
+    # The inputs; and the tables' counts, the loss and the gradients' flag.
+    calm = {"replay": 1, "wait for a mark": 1, "pinned copy": 4}
 
     def watched(whole, *arguments):
         before, ahead = stand_in.calls.copy(), whole.tables.next_step - whole.tables.steps
         flight = start(whole, *arguments)
         calls = stand_in.calls - before
         # The one wait is for the step before the last, whose lane this one takes.
-        calm_steps.append(ahead == 1 and calls == {"replay": 1, "wait for a mark": 1})
+        calm_steps.append(ahead == 1 and calls == calm)
         return flight
 
     monkeypatch.setattr(WholeStep, "start", watched)
@@ -237,6 +254,30 @@ def test_a_step_is_one_graph_and_the_host_stays_a_step_ahead(
     actual = train(*settings)
     assert any(calm_steps)
     assert_alike(actual, train(*settings, "train.device=cpu", into="cpu"))
+
+
+@pytest.mark.parametrize("eager_inputs", [False, True])
+def test_a_step_on_a_store_copies_only_pinned_memory_and_waits_once(
+    stand_in, train, monkeypatch, eager_inputs
+):
+    stand_in.eager_inputs = eager_inputs
+    advance, fetch, steps, direct = ExchangePipeline.advance, Array.fetch, [], []
+
+    def watched(pipeline, step):
+        before = stand_in.calls.copy()
+        direct.clear()
+        trained = advance(pipeline, step)
+        steps.append((stand_in.calls - before, len(direct)))
+        return trained
+
+    settings = *ON_GPU, "train.max_steps=12", "tables.admit_after=2"
+    expected = train(*settings, "train.device=cpu", into="cpu")
+    monkeypatch.setattr(ExchangePipeline, "advance", watched)
+    monkeypatch.setattr(Array, "fetch", lambda *given: direct.append(fetch(*given)))
+    assert_alike(train(*settings), expected)
+    calls, fetches = steps[10]
+    # The search, the gradients and the optimizer. The rows and the dense sum go with no staging.
+    assert (calls["replay"], fetches, calls["wait for all"], calls["other copy"]) == (3, 2, 1, 0)
 
 
 def test_a_job_stops_at_the_step_that_is_not_finite(gpu, train):
@@ -250,13 +291,30 @@ def test_a_job_stops_at_the_step_that_is_not_finite(gpu, train):
 
 
 @pytest.mark.gpu
-def test_the_criteo_job(real_gpu, real_data, tmp_path):
+def test_the_standard_net_in_bf16_at_batch_8192(real_gpu, tmp_path):
+    write_clicks(tmp_path, rows=400_000, files=4, seed=0)
+    settings = "model.hidden=[512,256,128,32]", "train.batch_size=8192", "train.workers=1"
+
+    def run(into, *more):
+        summary = run_job(tmp_path / "job.yaml", [f"output={tmp_path / into}", *settings, *more])
+        return summary["valid"]["auc"]
+
+    on_gpu = "train.device=gpu", "train.precision=bf16"
+    assert run("first", *on_gpu) == pytest.approx(run("cpu"), abs=0.002)
+    run("again", *on_gpu)
+    assert contents(tmp_path / "first/model") == contents(tmp_path / "again/model")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_criteo_job(real_gpu, real_data, tmp_path, precision):
     def run(device, into):
         data = [
             f"data.train={real_data}/criteo/train",
             f"data.valid={real_data}/criteo/valid.tsv.gz",
         ]
         settings = *data, f"output={tmp_path / into}", f"train.device={device}", "train.workers=1"
+        settings += (f"train.precision={precision if device == 'gpu' else 'fp32'}",)
         return run_job(Path(__file__).parents[2] / "configs/criteo.yaml", settings)["valid"]["auc"]
 
     assert run("gpu", "first") == pytest.approx(run("cpu", "cpu"), abs=0.002)

@@ -13,9 +13,11 @@ from slotrain.dataset import DataLoader, Slot
 from slotrain.dataset.slots import Layout
 from slotrain.pserver.cuda.tables import TABLE_KERNELS
 from slotrain.pserver.kernels.optimizers import OPTIMIZERS
+from slotrain.pserver.rpc.server import Server
 from slotrain.pserver.store import Keys, Pull, Push, PushId
 from slotrain.pserver.table.records import LAST_STEP, SHOWS, HashRange
-from tests.gpu.stand_in import CUDARuntimeError, StandIn
+from slotrain.trainer.cpu.staging import StagedBatch
+from tests.gpu.stand_in import MODULES, CUDARuntimeError, StandIn
 from tests.support.ops import random_batch
 from tests.trainer import test_stepping as on_cpu
 
@@ -95,6 +97,23 @@ def test_workers_that_share_tables_on_the_host(gpu, places):
     assert_same_model(trained(places)[0], trained(["cpu", "cpu"])[0])
 
 
+def test_with_tables_on_a_server_the_device_finds_the_keys(gpu, monkeypatch):
+    rows = {"price": np.ones((2, 3)), "user": [[1], [2]], "unused": [[], []], "item": [[2], [3]]}
+    rows |= {"seen": [[2, 4], []], "seen.weights": [[0.5, -1], []]}
+    expected, expected_losses = trained("cpu")
+    with Server() as server:
+        trainer = Trainer(
+            model, SLOTS, {"lr": 0.01, "clip_norm": 0.5}, "gpu", servers=[server.address]
+        )
+        with monkeypatch.context() as patch:
+            patch.delattr(StagedBatch, "load")
+            losses = [trainer.step(batch)["loss"] for batch in batches(trainer)]
+        np.testing.assert_allclose(losses, expected_losses, 1e-5)
+        np.testing.assert_allclose(
+            trainer.infer(rows)["score"], expected.infer(rows)["score"], 1e-4
+        )
+
+
 def test_a_model_with_no_table(gpu):
     actual, expected = (trained(place, lambda x: nn.fc(x.dense, 1))[0] for place in ("gpu", "cpu"))
     assert_same_model(actual, expected)
@@ -162,7 +181,7 @@ def test_running_out_of_memory_names_the_settings(stand_in):
         ("_Stream.__init__", 2, SlotrainError, "gpu:0 is out of memory"),
         ("_Stream.end_capture", 2, SlotrainError, "gpu:0 is out of memory"),
         ("StandIn.empty_pinned", 2, SlotrainError, r"the host cannot pin .* train\.batch_size"),
-        ("_Stream.end_capture", 999, CUDARuntimeError, "cudaErrorUnknown"),
+        ("_Stream.end_capture", 999, SlotrainError, "the capture of a graph .*cudaErrorUnknown"),
     ],
 )
 def test_memory_that_runs_out_past_the_pool(stand_in, monkeypatch, call, status, kind, message):
@@ -184,7 +203,7 @@ def test_memory_that_runs_out_past_the_pool(stand_in, monkeypatch, call, status,
     ],
 )
 def test_a_missing_gpu_is_explained(monkeypatch, machine, place, message):
-    for name in "cupy", "cupyx":
+    for name in MODULES:
         monkeypatch.setitem(sys.modules, name, machine)
     with pytest.raises(InputError, match=message):
         Trainer(model, SLOTS, places=place)
