@@ -32,7 +32,7 @@ from slotrain.pserver.table.cuts import View
 from slotrain.pserver.table.disk import DiskStats
 from slotrain.pserver.table.partition import AnyPartition, Cut, ServerPart, StoreStats
 from slotrain.pserver.table.records import TableStats, between, hashes_of, new_records
-from slotrain.pserver.table.tables import cell_count
+from slotrain.pserver.table.rows import cell_count
 
 _KNOWN_MAX = 64
 

@@ -23,8 +23,10 @@ _ALL = HashRange(0, 0)
 def why_not_on_device(config: StoreConfig) -> str | None:
     if config.workers > 1:
         return f"{config.workers} workers share them"
-    if config.budget_bytes:
-        return "tables.server_memory_gb is set"
+    if config.budget_bytes or config.disk:
+        return f"tables.{'disk' if config.disk else 'server_memory_gb'} is set"
+    if any(table.settings.precision != "fp32" for table in config.tables):
+        return "rows in fp16 have no GPU kernels"
     trained = [table.settings for table in config.tables if not table.settings.frozen]
     if any(settings.evicts or settings.admit_after > 1 for settings in trained):
         return "admission and eviction run there"

@@ -14,7 +14,7 @@ from slotrain.pserver.kernels import layout
 from slotrain.pserver.store import Pull
 from slotrain.pserver.table.partition import StoreStats
 from slotrain.pserver.table.records import Records, TableStats
-from slotrain.pserver.table.tables import cell_count, describe
+from slotrain.pserver.table.rows import cell_count, describe
 
 TABLE_KERNELS = Path(__file__).parent
 #: Row numbers are 32-bit, and an index has two slots a row.

@@ -19,7 +19,7 @@ from slotrain.pserver.rpc.remote import Peers, RemotePartition
 from slotrain.pserver.snapshots.shares import Host
 from slotrain.pserver.store import Store
 from slotrain.pserver.table.checks import Shapes
-from slotrain.pserver.table.tables import record_shapes
+from slotrain.pserver.table.rows import record_shapes
 
 #: An abort does not wait long for a server, which may be the very thing that is lost.
 _ABORT_TIMEOUT_S = 1.0

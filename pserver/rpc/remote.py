@@ -16,7 +16,7 @@ from slotrain.pserver.store import Keys
 from slotrain.pserver.table.cuts import View
 from slotrain.pserver.table.partition import Cut, StoreStats, Sweep
 from slotrain.pserver.table.records import HashRange, Records
-from slotrain.pserver.table.tables import cell_count
+from slotrain.pserver.table.rows import cell_count
 
 
 class RemotePartition:

@@ -22,7 +22,7 @@ from slotrain.pserver.table.records import (
     between,
     hash_ranges,
 )
-from slotrain.pserver.table.tables import state_floats
+from slotrain.pserver.table.rows import state_floats
 
 
 class Loaded(NamedTuple):

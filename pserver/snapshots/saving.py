@@ -20,7 +20,7 @@ from slotrain.pserver.snapshots.shares import Servers, total_of
 from slotrain.pserver.snapshots.shrinking import Written
 from slotrain.pserver.table.cuts import View
 from slotrain.pserver.table.records import HashRange, Records, TableStats, hash_ranges, joined
-from slotrain.pserver.table.tables import state_floats
+from slotrain.pserver.table.rows import state_floats
 
 _ALL, _EMPTY = HashRange(0, 0), TableStats(0, 0, 0, 0, 0)
 #: Where a delta is optional: tables under this size are saved whole, and chains end at this length.

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import errno
 import itertools
+import logging
 import mmap
 import os
 import threading
@@ -18,7 +19,7 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from slotrain._memory import size_text
+from slotrain._memory import Room, size_text
 from slotrain._native import U64, code_address
 from slotrain.pserver.faults import DiskError, OverBudgetError
 from slotrain.pserver.kernels import cold, layout, spill
@@ -26,6 +27,8 @@ from slotrain.pserver.kernels.layout import COLD, LANES, USED
 from slotrain.pserver.kernels.space import BLOCK_BYTES
 from slotrain.pserver.table.checks import pinned
 from slotrain.pserver.table.log import FILE_BYTES_MAX, Log, readers
+
+log = logging.getLogger(__name__)
 
 #: The arena is twice the budget, and a slot's offset has 35 bits.
 BUDGET_MAX = 60 << 30
@@ -104,10 +107,8 @@ class DiskTier:
         # The first block has the slot that empty indexes share.
         self._free_blocks, self._owners = np.roll(np.arange(count), -1), np.zeros(count, np.int64)
         self._fields = fields = self._disk[0]
-        fields["free_blocks"], fields["owners"] = (
-            self._free_blocks.ctypes.data,
-            self._owners.ctypes.data,
-        )
+        fields["free_blocks"] = self._free_blocks.ctypes.data
+        fields["owners"] = self._owners.ctypes.data
         fields["block_count"], fields["blocks_freed"] = count, count - 1
         fields["block_bytes"] = self._block_bytes
         fields["block_slots_max"] = max(self._block_bytes // 8, mmap.PAGESIZE) // 8
@@ -129,9 +130,10 @@ class DiskTier:
     def unchecked_bytes(self) -> int:
         return self._high if self._written.done() else self.budget
 
-    def shrink(self) -> None:
+    def shrink(self, room: Room) -> None:
         """The machine is short of memory. Where a record lies changes no result."""
         self._high = self.budget = min(self.budget, self._taken[0] * 15 // 16)
+        log.warning("%s, so the tables keep only %s in memory", room, size_text(self.budget))
 
     def make_room(self, after_removing: bool = False) -> None:
         """Set the writer going if it is time, and wait only if the budget is spent."""
@@ -188,9 +190,8 @@ class DiskTier:
         """What the index leaves for rows. Small ones waste some of the blocks that they lie in."""
         sizes = self._memory.indexes["size"].astype(np.int64)
         small = sizes[sizes <= self._fields["block_slots_max"]].sum()
-        return (
-            int(self.budget - 8 * sizes.sum() - 2 * small) - len(self._shards) * self._block_bytes
-        )
+        open_blocks = len(self._shards) * self._block_bytes
+        return self.budget - int(8 * sizes.sum() + 2 * small) - open_blocks
 
     def _full(self) -> OverBudgetError:
         keys = self._memory.indexes["used"].sum(dtype=np.int64)
@@ -230,13 +231,9 @@ class DiskTier:
         """The shard's records beyond so many bytes, and those in segments that are mostly dead."""
         keys = int(self._memory.indexes["used"][shard % LANES, :, shard // LANES].sum())
         items, moved_bytes = np.empty(keys, layout.ITEM), max(kept_bytes, self.log.segment_bytes)
-        items = items[
-            : spill.list_records(self._address, shard, self.log.sparse(), moved_bytes, items)
-        ]
-        listed_at, self._listed_at[shard] = (
-            self._listed_at[shard],
-            items["last_step"].max(initial=0),
-        )
+        count = spill.list_records(self._address, shard, self.log.sparse(), moved_bytes, items)
+        items, listed_at = items[:count], self._listed_at[shard]
+        self._listed_at[shard] = items["last_step"].max(initial=0)
         items = items.take(np.flatnonzero(_to_write(items, kept_bytes, listed_at)))
         sizes = cold.disk_bytes.py_func(items["size"].astype(np.int64))  # type: ignore[attr-defined]
         ends, first = sizes.cumsum(), 0

@@ -33,7 +33,8 @@ from slotrain.pserver.table.records import (
     hashes_of,
     range_bits,
 )
-from slotrain.pserver.table.tables import HostTables, record_shapes
+from slotrain.pserver.table.rows import record_shapes
+from slotrain.pserver.table.tables import HostTables
 
 
 def exchange_kernel() -> Any:

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import hashlib
 import itertools
 import mmap
 import sys
@@ -16,25 +15,24 @@ from numba import types
 
 from slotrain._memory import address_room, memory_rooms, size_text
 from slotrain._native import F32, U64
-from slotrain.pserver.config import StoreConfig, TableConfig
+from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.faults import BadRequestError, OverBudgetError, UnknownTableError
 from slotrain.pserver.kernels import bulk, changes, cold, halves, layout, loans
 from slotrain.pserver.kernels.index import HASH_TAG
-from slotrain.pserver.kernels.optimizers import OPTIMIZERS
 from slotrain.pserver.table.channel import Channel
-from slotrain.pserver.table.checks import Shapes, pinned, read_only
+from slotrain.pserver.table.checks import pinned, read_only
 from slotrain.pserver.table.cuts import MAP_NORESERVE, Cuts, View
 from slotrain.pserver.table.disk import BUDGET_MAX, DiskTier, Memory
 from slotrain.pserver.table.records import (
     LAST_STEP,
     SHOWS,
-    WAITING_CELLS,
     WEIGHTS,
     HashRange,
     Records,
     TableStats,
     joined,
 )
+from slotrain.pserver.table.rows import cell_count, describe
 
 _HUGE_PAGE = 2 << 20
 _LOOK_EVERY_BYTES = 64 << 20
@@ -61,34 +59,6 @@ def bulk_kernel(kernel: Any) -> Any:
     return pinned(kernel, *_BULK_TYPES[kernel])
 
 
-def state_floats(table: TableConfig) -> int:
-    settings = table.settings
-    return 0 if settings.frozen else OPTIMIZERS[settings.optimizer.name].state_floats(table.width)
-
-
-def cell_count(table: TableConfig, waiting: bool) -> int:
-    return WAITING_CELLS if waiting else WEIGHTS + table.width + state_floats(table)
-
-
-def _state_parts(table: TableConfig) -> tuple[int, int]:
-    """The floats that belong to single weights, and to the row as a whole."""
-    of_row = state_floats(table.model_copy(update={"width": 0}))
-    return state_floats(table) - of_row, of_row
-
-
-def row_bytes(table: TableConfig) -> int:
-    """Of a record as it is stored. Outside the tables its cells are always float32."""
-    if table.settings.precision == "fp32":
-        return 4 + 4 * cell_count(table, False)
-    of_weights, of_row = _state_parts(table)
-    return layout.WEIGHTS + 4 * (-(-table.width // 2) + -(-of_weights // 2) + of_row)
-
-
-def record_shapes(config: StoreConfig) -> Shapes:
-    """Of exchanges in which keys travel with their whole records."""
-    return Shapes(config.tables, 0, [1 + cell_count(table, False) for table in config.tables])
-
-
 def budget_and_arena(config: StoreConfig) -> tuple[int, int]:
     """The room past the budget lets the last step finish."""
     budget_bytes = config.budget_bytes
@@ -111,26 +81,6 @@ def _set_aside(size_bytes: int) -> mmap.mmap:
         f"cannot set aside {size_text(size_bytes)} of addresses for the tables."
         " Lift `ulimit -v`, or set a lower tables.server_memory_gb"
     )
-
-
-def describe(table: TableConfig, seed: int) -> tuple[Any, ...]:
-    """The fields of `layout.TABLE`."""
-    settings, optimizer = table.settings, table.settings.optimizer
-    own = [getattr(optimizer, name) for name in OPTIMIZERS[optimizer.name].defaults]
-    salt = hashlib.sha256(f"{seed}/{table.name}".encode()).digest()[:8]
-    fields = {
-        **settings.model_dump(),
-        "width": table.width,
-        "row_bytes": row_bytes(table),
-        "is_half": settings.precision == "fp16",
-        **dict(zip(("half_state", "row_state"), _state_parts(table), strict=True)),
-        "optimizer": list(OPTIMIZERS).index(optimizer.name),
-        "salt": int.from_bytes(salt, "little", signed=True),
-        "lr": optimizer.lr,
-        "l2": optimizer.l2,
-        **{f"own{i}": value for i, value in enumerate(own)},
-    }
-    return tuple(fields.get(name, 0) for name in layout.TABLE.names or ())
 
 
 def checked_range(hash_range: HashRange) -> HashRange:
@@ -205,7 +155,7 @@ class HostTables:
             # Other servers, and the data, may be filling the same machine.
             for room in memory_rooms():
                 if self.disk and room.is_short_for(taken):
-                    self.disk.shrink()
+                    self.disk.shrink(room)
                 elif room.is_short_for(taken):
                     raise self._full(
                         f"{room.owner} has only {room.left:,} bytes of memory left, with the tables"
@@ -248,9 +198,8 @@ class HostTables:
     ) -> Records:
         cells = self._stored_cells(table, waiting)
         cells = min(cells, WEIGHTS) if counts_only else cells
-        return self._unpacked(
-            table, self._scan(self._scan_both_tiers, table, waiting, hash_range, cells)
-        )
+        stored = self._scan(self._scan_both_tiers, table, waiting, hash_range, cells)
+        return self._unpacked(table, stored)
 
     def cut(self, number: int, steps: int) -> bool:
         """False if it cannot be held, as when imported rows' last steps would pass for changes."""
@@ -375,10 +324,9 @@ class HostTables:
         with self._inserting:
             self._inserted_step = max(self._inserted_step, latest)
         expected = min(expected, 1 << 39)  # so that an index's size fits its 32 bits
+        cells = self._stored_cells(table, waiting)
         for part in self._fetched(table, records.hashes):
-            own = self._converted(
-                table, records.where(part), True, self._stored_cells(table, waiting)
-            )
+            own = self._converted(table, records.where(part), True, cells)
             bulk_kernel(bulk.insert)(*place, own.hashes.view("i8"), own.cells, expected)
         self.check_budget()
 

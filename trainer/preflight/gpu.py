@@ -13,6 +13,7 @@ from slotrain.dataset.batch import Batch
 from slotrain.dataset.epoch.split import Step
 from slotrain.dataset.position import Position
 from slotrain.errors import InputError
+from slotrain.pserver.table.tables import budget_and_arena
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.worker.gpu import CudaWorker, parameters_beside
 from slotrain.trainer.worker.worker import Stores
@@ -33,7 +34,11 @@ def about_gpu(setup: Setup, sample: Batch) -> Iterator[str]:
     recipe = dataclasses.replace(setup.recipe(job), first_step=0)
     batch = sample.take(np.arange(rows) % sample.rows)
     steps = (Step(number, batch, rows, 0, Position()) for number in itertools.count())
-    with contextlib.closing(parameters_beside(0, setup.store_config(job))) as tables:
+    config = setup.store_config(job)
+    if config.disk:  # One batch's rows stay in memory. A budget keeps them on the host.
+        budget = config.budget_bytes or budget_and_arena(config)[0]
+        config = config.model_copy(update={"disk": None, "budget_bytes": budget})
+    with contextlib.closing(parameters_beside(0, config)) as tables:
         worker = CudaWorker(recipe, 0, Stores(tables.connect(), tables.connect()), 0)
         yield f"gpu:0 passes its self-check: {worker.device.versions()}"
         worker.train(itertools.islice(steps, _WARMING_STEPS), 0)

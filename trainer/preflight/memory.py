@@ -17,7 +17,8 @@ from slotrain.pserver.kernels.cold import disk_bytes
 from slotrain.pserver.kernels.layout import WAITING_BYTES
 from slotrain.pserver.snapshots.files import SHARD_BYTES
 from slotrain.pserver.table.log import check_folder
-from slotrain.pserver.table.tables import budget_and_arena, row_bytes
+from slotrain.pserver.table.rows import row_bytes
+from slotrain.pserver.table.tables import budget_and_arena
 from slotrain.trainer.job.memory import Footprint, buffer_bytes, keys_to_lower, validation_rows
 from slotrain.trainer.job.setup import Setup
 from slotrain.trainer.preflight.sampling import Sample

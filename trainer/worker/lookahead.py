@@ -12,7 +12,7 @@ from slotrain.dataset.api.dataset_loader import DatasetPass
 from slotrain.dataset.batch import Batch
 from slotrain.pserver.faults import StoreError
 from slotrain.pserver.parameters import Parameters
-from slotrain.pserver.table.tables import row_bytes
+from slotrain.pserver.table.rows import row_bytes
 from slotrain.trainer.cpu.key_set import KeySet
 from slotrain.trainer.worker.worker import Worker
 
