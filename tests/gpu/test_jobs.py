@@ -320,3 +320,15 @@ def test_the_criteo_job(real_gpu, real_data, tmp_path, precision):
     assert run("gpu", "first") == pytest.approx(run("cpu", "cpu"), abs=0.002)
     run("gpu", "again")
     assert contents(tmp_path / "first/model") == contents(tmp_path / "again/model")
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [("tables.precision=fp16", "rows in fp16 have no"), ("tables.disk=rows", "tables.disk is set")],
+)
+def test_large_tables_stay_on_the_host(gpu, train, caplog, monkeypatch, tmp_path, setting, reason):
+    caplog.set_level(logging.INFO, "slotrain")
+    monkeypatch.chdir(tmp_path)
+    expected = train(*SMALL, "train.workers=1", setting, into="cpu")
+    assert_alike(train(*ON_GPU, setting), expected)
+    assert f"in host memory, since {reason}" in caplog.text

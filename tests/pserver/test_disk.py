@@ -11,12 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from slotrain._memory import Room
 from slotrain._storage import Folder
 from slotrain.errors import InputError
 from slotrain.proto import pserver_pb2 as messages
 from slotrain.pserver import EmbeddedParameters, RemoteParameters, StoreConfig, TableConfig
 from slotrain.pserver.faults import BadRequestError, DiskError, OverBudgetError
 from slotrain.pserver.rpc.link import Link
+from slotrain.pserver.table import tables
 from slotrain.pserver.table.records import keys_of
 
 BUDGET = 3 << 20
@@ -247,6 +249,16 @@ def test_an_index_that_fills_the_budget_is_explained(kit, on_disk):
     with pytest.raises(OverBudgetError, match=r"index of [\d,]+ keys .*tables.server_memory_gb"):
         for step in range(100):
             store.exchange(kit.push(parameters.config, step, np.arange(2000) + 2000 * step), None)
+
+
+def test_a_machine_that_runs_short_lowers_the_budget(kit, on_disk, monkeypatch, caplog):
+    monkeypatch.setattr(tables, "_LOOK_EVERY_BYTES", 8 << 20)
+    parameters = on_disk(budget_bytes=1 << 30)
+    monkeypatch.setattr(tables, "memory_rooms", lambda: [Room(1000, 1 << 34, "the machine")])
+    train(kit, parameters, range(60))
+    stats = settled(parameters)
+    assert stats.disk_bytes and stats.memory_bytes < 9 << 20
+    assert "the machine has only 1000 B left of 16.0 GiB, so the tables keep only" in caplog.text
 
 
 def test_a_full_table_names_the_disk_and_the_precision(kit, open_parameters):
