@@ -24,7 +24,8 @@ from slotrain.pserver.kernels.layout import (
 #: What a key was at the cut.
 ROW, WAITING, ABSENT = range(3)
 #: A push waits this long at most for the writer, which may be stuck or gone.
-_NAP_US, _NAPS_MAX = 500, 300
+#: With a disk it waits longer, as copies of all rows would not fit in memory.
+_NAP_US, _NAPS_MAX, _DISK_NAPS_MAX = 500, 300, 10_000
 
 
 @inline
@@ -64,7 +65,7 @@ def before_change(store: int, table: int, hashed: int, record: int, waits: int) 
 @inline
 def wait_for_writer(store: int) -> None:
     """Hold a push back while the copies take too much memory. The writer frees them by shards."""
-    for _ in range(_NAPS_MAX):
+    for _ in range(_DISK_NAPS_MAX if store_at(store).disk else _NAPS_MAX):
         allowed, copied = store_at(store).copies_allowed, 0
         for shard in range(SHARDS if allowed else 0):
             copied += changes_of(store, shard << 56).copied

@@ -102,8 +102,13 @@ def ftrl(table: Any, tally: Any, row: int, gradient: int, lr: Any, steps: int) -
         w, g = load(row, i, width), load(gradient, i, width)
         before = load(row + 8 * width, i, width)
         squares = before + g * g
+        linear = load(row + 4 * width, i, width)
+        if table.is_half:
+            # A weight that is not zero tells the term more exactly than its own 8 bits do.
+            told = -_ONE * w * (root(before) + (beta + lr * table.l2))
+            linear = if_above(w, _ZERO, told - l1, if_above(_ZERO, w, told + l1, linear))
         # The first linear term is the one that stands for the present weight, or that is lost.
-        linear = if_above(before, _ZERO, load(row + 4 * width, i, width), -beta * w)
+        linear = if_above(before, _ZERO, linear, -beta * w)
         linear = linear + lr * g - (root(squares) - root(before)) * w
         clipped = if_above(linear, l1, l1, if_above(linear, -l1, linear, -l1))
         put(row, i, width, (clipped - linear) / (root(squares) + (beta + lr * table.l2)))

@@ -63,7 +63,9 @@ def shrunk_manifest(whole: Manifest, shrunk: Shrunk, counted: Sequence[Written] 
 
 
 def _shrunk_table(table: SavedTable, shrunk: Shrunk) -> SavedTable:
-    dtype = dtypes.dtype_for(shrunk.dtype, table.width)
+    # A table that was trained in fp16 would gain nothing from more bits.
+    asked = table.row_dtype if shrunk.dtype == "fp32" else shrunk.dtype
+    dtype = dtypes.dtype_for(asked, table.width)
     return table.model_copy(
         update={"optimizer": SHRUNK, "state_floats": 0, "waiting": 0, "dtype": dtype}
     )

@@ -11,6 +11,7 @@ import logging
 import mmap
 import os
 import threading
+import time
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from slotrain._memory import Room, size_text
+from slotrain._memory import Room, memory_rooms, size_text
 from slotrain._native import U64, code_address
 from slotrain.pserver.faults import DiskError, OverBudgetError
 from slotrain.pserver.kernels import cold, layout, spill
@@ -37,6 +38,7 @@ _KEPT_SHARE = 0.85
 #: Of the budget. With less left by the index, no step's rows would stay long enough.
 _ROOM_SHARE_MIN = 1 / 16
 _SEGMENT_BYTES_MAX = 1 << 20
+_LOOK_EVERY_S = 2.0
 _LIBC = ctypes.CDLL(None)
 
 
@@ -67,6 +69,10 @@ def disk_kernels() -> tuple[Any, Any]:
     return pinned(cold.read, *cold.READ_TYPES), pinned(cold.fetch, *cold.FETCH_TYPES)
 
 
+def block_bytes(budget: int, widest_row_bytes: int) -> int:
+    return 1 << (max(BLOCK_BYTES, budget // 2048, 8 * widest_row_bytes) - 1).bit_length()
+
+
 class Memory(NamedTuple):
     """What the kernels reach from `store`. The thread that writes may outlive its tables."""
 
@@ -88,7 +94,12 @@ class DiskTier:
         #: By shard, the latest step that it had at its last turn.
         self._listed_at = dict.fromkeys(shards, 0)
         widest = int(memory.tables["row_bytes"].max(initial=1))
-        self._block_bytes = 1 << (max(BLOCK_BYTES, budget // 2048, 8 * widest) - 1).bit_length()
+        self._block_bytes = block_bytes(budget, widest)
+        if budget < (least := 2 * len(self._shards) * self._block_bytes):
+            raise OverBudgetError(
+                f"with a disk, these tables need a budget of {size_text(least)} at least, and have"
+                f" {size_text(budget)}; raise tables.server_memory_gb"
+            )
         self.log = Log(folder, min(16 * self._block_bytes, _SEGMENT_BYTES_MAX))
         #: So many keys at a time do not take the tables far past their budget.
         self.batch_keys = max(budget // 32 // widest, 64)
@@ -101,6 +112,8 @@ class DiskTier:
         self._written.set_result(None)
         #: Past this, records go to the disk in the background.
         self._high = budget // 2
+        self._looked_at = time.monotonic()
+        self._shortage: Room | None = None
 
     def _install(self, count: int) -> None:
         store, self._disk = self._memory.store, np.zeros(1, layout.DISK)
@@ -130,10 +143,15 @@ class DiskTier:
     def unchecked_bytes(self) -> int:
         return self._high if self._written.done() else self.budget
 
-    def shrink(self, room: Room) -> None:
-        """The machine is short of memory. Where a record lies changes no result."""
-        self._high = self.budget = min(self.budget, self._taken[0] * 15 // 16)
-        log.warning("%s, so the tables keep only %s in memory", room, size_text(self.budget))
+    def heed_the_machine(self) -> None:
+        """Lower the budget if memory is short. Where a record lies changes no result."""
+        self._looked_at, taken = time.monotonic(), self._taken[0]
+        short = [room for room in memory_rooms() if room.is_short_for(taken)]
+        lower = max(taken * 15 // 16, (self.budget - self._room()) * 4 // 3) if short else 0
+        if short and lower < self.budget:
+            if not self._shortage:
+                log.warning("%s, so the tables keep fewer rows in memory", short[0])
+            self.budget, self._high, self._shortage = lower, min(self._high, lower), short[0]
 
     def make_room(self, after_removing: bool = False) -> None:
         """Set the writer going if it is time, and wait only if the budget is spent."""
@@ -195,10 +213,13 @@ class DiskTier:
 
     def _full(self) -> OverBudgetError:
         keys = self._memory.indexes["used"].sum(dtype=np.int64)
+        remedy = "Raise tables.server_memory_gb"
+        if self._shortage:
+            remedy = f"That budget was lowered, as {self._shortage}. Free some memory"
         return OverBudgetError(
             f"the index of {keys:,} keys stays in memory, and leaves too little of the tables'"
-            f" budget of {self.budget:,} bytes for rows. Raise tables.server_memory_gb, use more"
-            " servers, or set tables.max_keys or tables.max_unseen_steps"
+            f" budget of {self.budget:,} bytes for rows. {remedy}, use more servers,"
+            " or set tables.max_keys or tables.max_unseen_steps"
         )
 
     def _clean_while_due(self) -> None:
@@ -210,6 +231,8 @@ class DiskTier:
 
     def _clean_lane(self, shards: list[int], kept_share: float) -> None:
         self.check()
+        if time.monotonic() > self._looked_at + _LOOK_EVERY_S:
+            self.heed_the_machine()
         if (room := self._room()) < _ROOM_SHARE_MIN * self.budget:
             raise self._full()
         # While a lane is cleaned it is there twice, and the others go on growing.

@@ -153,10 +153,10 @@ class HostTables:
             )
         if taken > self._next_look:
             # Other servers, and the data, may be filling the same machine.
-            for room in memory_rooms():
-                if self.disk and room.is_short_for(taken):
-                    self.disk.shrink(room)
-                elif room.is_short_for(taken):
+            if self.disk:
+                self.disk.heed_the_machine()
+            for room in () if self.disk else memory_rooms():
+                if room.is_short_for(taken):
                     raise self._full(
                         f"{room.owner} has only {room.left:,} bytes of memory left, with the tables"
                         f" at {taken:,}"

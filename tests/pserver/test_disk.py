@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,8 +19,9 @@ from slotrain.proto import pserver_pb2 as messages
 from slotrain.pserver import EmbeddedParameters, RemoteParameters, StoreConfig, TableConfig
 from slotrain.pserver.faults import BadRequestError, DiskError, OverBudgetError
 from slotrain.pserver.rpc.link import Link
-from slotrain.pserver.table import tables
+from slotrain.pserver.table import disk, tables
 from slotrain.pserver.table.records import keys_of
+from tests.support.jobs import wait_until
 
 BUDGET = 3 << 20
 LIVES = {
@@ -72,11 +74,11 @@ def on_disk(kit, tmp_path, open_parameters, start_server):
     remote = []
 
     def opened(servers=0, widths=(64, 33), budget_bytes=BUDGET, **rest):
-        disk = str(tmp_path / "disk")
-        config = kit.config(*widths, disk=disk, budget_bytes=budget_bytes // (servers or 1), **rest)
+        folder, budget_bytes = str(tmp_path / "disk"), budget_bytes // (servers or 1)
+        config = kit.config(*widths, disk=folder, budget_bytes=budget_bytes, **rest)
         if not servers:
             return open_parameters(config)
-        addresses = [start_server(disk=disk).address for _ in range(servers)]
+        addresses = [start_server(disk=folder).address for _ in range(servers)]
         remote.append(RemoteParameters(config, addresses))
         return remote[-1]
 
@@ -251,14 +253,44 @@ def test_an_index_that_fills_the_budget_is_explained(kit, on_disk):
             store.exchange(kit.push(parameters.config, step, np.arange(2000) + 2000 * step), None)
 
 
-def test_a_machine_that_runs_short_lowers_the_budget(kit, on_disk, monkeypatch, caplog):
-    monkeypatch.setattr(tables, "_LOOK_EVERY_BYTES", 8 << 20)
-    parameters = on_disk(budget_bytes=1 << 30)
-    monkeypatch.setattr(tables, "memory_rooms", lambda: [Room(1000, 1 << 34, "the machine")])
-    train(kit, parameters, range(60))
+@pytest.mark.parametrize("is_growing", [True, False])
+def test_a_machine_that_runs_short_lowers_the_budget(kit, on_disk, monkeypatch, caplog, is_growing):
+    if is_growing:
+        monkeypatch.setattr(tables, "_LOOK_EVERY_BYTES", 4 << 20)
+    monkeypatch.setattr(disk, "_LOOK_EVERY_S", np.inf if is_growing else 0)
+    parameters = on_disk(budget_bytes=(32 if is_growing else 6) << 20)
+    train(kit, parameters, range(3 if is_growing else 20))
+    monkeypatch.setattr(disk, "memory_rooms", lambda: [Room(1000, 1 << 34, "the machine")])
+    train(kit, parameters, range(parameters.steps(), 28))
     stats = settled(parameters)
-    assert stats.disk_bytes and stats.memory_bytes < 9 << 20
-    assert "the machine has only 1000 B left of 16.0 GiB, so the tables keep only" in caplog.text
+    assert stats.disk_bytes and stats.memory_bytes < 4.5 * 2**20
+    assert caplog.text.count("the machine has only 1000 B left of 16.0 GiB, so the tables") == 1
+
+
+def test_a_budget_that_is_too_small_for_its_rows_is_refused(on_disk):
+    with pytest.raises(OverBudgetError, match=r"need a budget of 16\.0 MiB at least"):
+        on_disk(widths=[4096], settings={"optimizer": {"name": "adam"}}, budget_bytes=8 << 20)
+
+
+def test_steps_wait_while_the_copies_of_a_cut_take_too_much(kit, tmp_path, on_disk):
+    parameters, keys = on_disk(widths=[256], budget_bytes=16 << 20), np.arange(30_000)
+    store, config, cuts = parameters.connect(), parameters.config, parameters._partition.tables.cuts
+    store.exchange(kit.push(config, 0, keys), None)
+    pending = parameters.begin_save(Folder(tmp_path / "saved"))
+
+    def change_all():
+        for step, own in enumerate(keys.reshape(10, -1), 1):
+            store.exchange(kit.push(config, step, own), None)
+
+    with ThreadPoolExecutor(1) as thread:
+        changing = thread.submit(change_all)
+        wait_until(lambda: cuts._changes["copied"].sum() > 8 << 20)
+        time.sleep(1.5)
+        copied = cuts._changes["copied"].sum()
+        pending.finish()
+    changing.result()
+    # Each step copies 3 MiB.
+    assert copied < 13 << 20 and (kit.tensors(tmp_path / "saved")["t0.last_step"] == 0).all()
 
 
 def test_a_full_table_names_the_disk_and_the_precision(kit, open_parameters):

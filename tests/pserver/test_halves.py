@@ -91,6 +91,24 @@ def test_each_optimizer_follows_its_float32_twin(kit, open_parameters, name, wid
     assert errors.max() < 0.02 and errors[:width].min() > 0
 
 
+@pytest.mark.parametrize(
+    "own", [{"name": "adagrad"}, {"name": "ftrl"}, {"name": "ftrl", "l1": 0.1}]
+)
+def test_a_frequent_key_settles(kit, open_parameters, own):
+    """Noisy gradients pull 64 weights towards 1. Rounding must add little to that noise."""
+    distances = []
+    for precision in "fp32", "fp16":
+        config = kit.config(64, settings={"optimizer": own | {"lr": 0.2}, "precision": precision})
+        store, pull = open_parameters(config).connect(), kit.pull(config, [1], training=True)
+        store.exchange(None, pull)
+        for step, noise in enumerate(np.random.default_rng(0).normal(size=(10_000, 64))):
+            push = kit.push(config, step, [1])
+            push.gradients[:] = pull.rows - 1 + noise
+            store.exchange(push, pull)
+        distances.append(np.sqrt(np.mean((pull.rows - 1) ** 2)))
+    assert distances[1] < 1.25 * distances[0] < 0.06
+
+
 def test_a_first_value_is_pulled_as_it_will_be_stored(kit, open_parameters):
     keys, pulled = np.arange(100), {}
     for precision in "fp32", "fp16":
@@ -157,6 +175,7 @@ def test_a_snapshot_shrinks(kit, open_parameters, tmp_path, has_state):
     stores = parameters.connect(), *(SavedTables(tmp_path / name) for name in ("whole", "small"))
     live, whole, small = (kit.rows(store, parameters.config, range(3000)) for store in stores)
     assert live.any() and (live == whole).all() and (live == small).all()
+    assert stores[2].tables[0].dtype == "fp16"
 
 
 def test_a_weight_that_does_not_fit_is_refused(kit, open_parameters):

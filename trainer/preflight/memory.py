@@ -14,8 +14,9 @@ from slotrain.dataset.batch import Batch
 from slotrain.dataset.epoch.queue import OPEN_CHUNKS, PIECE_ROWS
 from slotrain.pserver.config import StoreConfig
 from slotrain.pserver.kernels.cold import disk_bytes
-from slotrain.pserver.kernels.layout import WAITING_BYTES
+from slotrain.pserver.kernels.layout import LANES, WAITING_BYTES
 from slotrain.pserver.snapshots.files import SHARD_BYTES
+from slotrain.pserver.table.disk import block_bytes
 from slotrain.pserver.table.log import check_folder
 from slotrain.pserver.table.rows import row_bytes
 from slotrain.pserver.table.tables import budget_and_arena
@@ -113,7 +114,8 @@ def _with_disk(
     """The bytes in memory, and the most on disk."""
     index, budget = tables.keys * _DISK_INDEX_BYTES, config.budget_bytes
     budget = servers * (budget if budget and not is_local else budget_and_arena(config)[0])
-    if index > budget * 7 / 8:
+    widest = max(map(row_bytes, config.tables), default=1)
+    if index + servers * LANES * block_bytes(budget // servers, widest) > budget * 3 / 4:
         log.warning(
             "the index stays in memory, and at %s it may outgrow tables.server_memory_gb",
             size_text(index),
