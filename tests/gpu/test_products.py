@@ -132,3 +132,31 @@ def test_the_real_library_takes_the_descriptors(tmp_path):
         text=True,
     )
     assert done.stdout == "16 products\n", done.stderr
+
+
+@pytest.mark.parametrize(("driver", "major"), [(12080, 12), (13000, 13)])
+def test_the_libraries_suit_the_driver_where_both_versions_are_installed(tmp_path, driver, major):
+    """Empty libraries play PyTorch's. As CuPy's does, the import has NVIDIA's loader choose."""
+    if not shutil.which("g++"):
+        pytest.skip("the stand-ins for the libraries need g++")
+    (tmp_path / "nvidia/cu13/lib").mkdir(parents=True)
+    sources = {f"nvidia/cu13/lib/lib{name}.so.13": "" for name in ("nvrtc", "cublasLt")}
+    sources["libcuda.so.1"] = f"int cuDriverGetVersion(int* own) {{ *own = {driver}; return 0; }}"
+    for name, source in sources.items():
+        command = "g++", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / name
+        subprocess.run(command, input=source, text=True, check=True)
+    (tmp_path / "cupy.py").write_text(
+        "import os, site\n"
+        "site.getsitepackages = lambda own=site.getsitepackages(): [os.getcwd(), *own]\n"
+        "from cuda.pathfinder import load_nvidia_dynamic_lib as load\n"
+        "print(*(os.path.basename(load(name).abs_path) for name in ('nvrtc', 'cublasLt')))\n"
+        "raise SystemExit\n"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", "from slotrain._native.cuda import device; device.count_gpus()"],
+        cwd=tmp_path,
+        env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout == f"libnvrtc.so.{major} libcublasLt.so.{major}\n", done.stderr

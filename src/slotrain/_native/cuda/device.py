@@ -1,6 +1,7 @@
 """One GPU. The back end's only calls of CuPy are here."""
 
 import contextlib
+import ctypes
 import functools
 import importlib.metadata
 import re
@@ -52,8 +53,20 @@ def source_of(folders: Iterable[Path]) -> str:
     return f"#define THREADS {THREADS}\n" + "".join(texts)
 
 
+@functools.cache
+def _suit_driver() -> None:
+    """CuPy and nvmath take what is loaded, and else any of CUDA 13's libraries that PyTorch has."""
+    with contextlib.suppress(OSError, importlib.metadata.PackageNotFoundError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
+        for wheel in ("nvidia-cuda-nvrtc-cu12", "nvidia-cublas-cu12") * (version.value < 13_000):
+            for file in importlib.metadata.files(wheel) or ():
+                if re.fullmatch(r"lib(nvrtc|nvrtc-builtins|cublasLt)\.so[.\d]+", file.name):
+                    ctypes.CDLL(str(file.locate()))
+
+
 def count_gpus() -> int:
     """At least 1. Otherwise an `InputError` says what is missing."""
+    _suit_driver()  # The import of CuPy already loads cuBLASLt.
     try:
         import cupy
         from nvmath.bindings import cublasLt  # noqa: F401
