@@ -154,3 +154,14 @@ def test_check_prints_the_devices_speed(gpu, command, clicks, tmp_path, setting)
 def test_check_of_a_clusters_job_needs_no_gpu_here(command, clicks, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert "each worker checks its own" in command("check", clicks, *ON_GPU, "cluster={}")
+
+
+@pytest.mark.parametrize("shift", [0, 10, 100])
+def test_batch_norm_of_columns_that_hardly_vary_raises_no_false_alarm(gpu, shift):
+    """It magnifies the rounding of the mean, in a bias's gradient that is otherwise 0."""
+
+    def model(x):
+        hidden = nn.fc(nn.fc(x.dense, 32, "sigmoid"), 32, "sigmoid")
+        return nn.fc(nn.batch_norm(nn.fc(hidden + shift, 16)), 1)
+
+    check(model)

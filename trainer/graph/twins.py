@@ -43,6 +43,12 @@ class Twins:
             hints = kernel.function.__annotations__.values()
             kernel.twin(*map(self._argument, arguments, hints))
 
+    def round(self) -> None:
+        """Make all that is stored what a float32 would hold."""
+        for array in self._memory.values():
+            if array.dtype == float:
+                array[...] = array.astype(np.float32)
+
     def _argument(self, item: Buffer | int | float, hint: Any) -> Any:
         if not isinstance(item, Buffer):
             return item

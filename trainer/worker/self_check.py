@@ -152,6 +152,7 @@ class _Trial:
         plan, largest = cpu.plan, 0.0
         assert isinstance(cpu.program, Twins)
         calls = [call for call in plan.calls if plan.authors.get(call, (0, True))[1]]
+        cpu.program.round()  # Batch norm's gradient magnifies the rounding of its stored mean.
         cpu.program.run(calls)
 
         def ops_of(gradient: Buffer) -> str:
