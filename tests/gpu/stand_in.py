@@ -94,6 +94,8 @@ class StandIn:
     def __init__(self, gpus=2, capability="90"):
         self.eager_inputs = False
         self.limit_bytes, self.used_bytes = None, 0
+        #: What the pool keeps of freed memory, and what a graph needs from outside the pool.
+        self.pooled_bytes = self.graph_bytes = 0
         self.launched, self.calls = set(), collections.Counter()
         #: If set, the only kernels that are queued. And the processor time spent as a device.
         self.only, self.busy_s = None, 0.0
@@ -161,6 +163,7 @@ class StandIn:
             raise OutOfMemoryError(f"Out of memory allocating {shape:,} bytes")
         values, stream = _aligned(shape).view(dtype), self.stream()
         self.used_bytes += shape
+        self.pooled_bytes = max(self.pooled_bytes - shape, 0)
         stream.add(functools.partial(values.fill, 0))
         array = DeviceArray(values, self.stack("devices")[-1])
         self.memory[array.data.ptr] = array
@@ -170,7 +173,12 @@ class StandIn:
     def _free(self, stream, values):
         """CuPy's pool gives freed memory only to later work on the same stream."""
         self.used_bytes -= values.nbytes
+        self.pooled_bytes += values.nbytes
         stream.queue.append(functools.partial(values.fill, 0xFF))
+
+    def get_default_memory_pool(self):
+        assert self.stream().captured is None, "freeing may not be captured"
+        return types.SimpleNamespace(free_all_blocks=lambda: setattr(self, "pooled_bytes", 0))
 
     def asarray(self, a):
         assert a.dtype.kind in "biuf"
@@ -284,7 +292,10 @@ class _Stream:
         self.captured = []
 
     def end_capture(self):
-        works, self.captured = self.captured, None
+        works, self.captured, machine = self.captured, None, self._machine
+        needed = machine.used_bytes + machine.pooled_bytes + machine.graph_bytes
+        if machine.graph_bytes and needed > machine.limit_bytes:
+            raise CUDARuntimeError(2)
 
         def launch(stream):
             self._machine.calls["replay"] += 1

@@ -168,6 +168,14 @@ def test_tables_that_outgrow_the_device_go_on_in_host_memory(stand_in, caplog):
     assert_same_model(trainer, expected, 1e-3)
 
 
+def test_a_graph_gets_the_memory_that_the_pool_has_kept(stand_in):
+    trainer = Trainer(model, SLOTS, places="gpu")
+    stand_in.graph_bytes, stand_in.limit_bytes = 2 << 20, stand_in.used_bytes + (4 << 20)
+    trainer._tables.device.zeros(3 << 20)  # As the former home of a table that has grown.
+    trainer.step(next(batches(trainer)))
+    assert trainer._tables.tables is not None
+
+
 def test_running_out_of_memory_names_the_settings(stand_in):
     trainer = Trainer(model, SLOTS, places="gpu")
     stand_in.limit_bytes = stand_in.used_bytes + 20_000
@@ -185,7 +193,8 @@ def test_running_out_of_memory_names_the_settings(stand_in):
     ],
 )
 def test_memory_that_runs_out_past_the_pool(stand_in, monkeypatch, call, status, kind, message):
-    def fail(*_, **__):
+    def fail(owner, *_, **__):
+        owner.captured = None  # A capture ends even so.
         raise CUDARuntimeError(status)
 
     monkeypatch.setattr(f"tests.gpu.stand_in.{call}", fail)

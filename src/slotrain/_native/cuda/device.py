@@ -187,6 +187,14 @@ class Device:
         return functools.partial(self._replay, self._graph_of(tasks))
 
     def _graph_of(self, tasks: Sequence[Task]) -> Any:
+        with contextlib.suppress(DeviceMemoryError):
+            return self._captured(tasks)
+        self.wait()
+        with self._current():  # The driver and cuBLASLt cannot use what CuPy's pool has kept.
+            self._cupy.get_default_memory_pool().free_all_blocks()
+        return self._captured(tasks)
+
+    def _captured(self, tasks: Sequence[Task]) -> Any:
         with self._current("the capture of a graph"), contextlib.ExitStack() as descriptors:
             calls = [(task.name, self._prepare(task, descriptors)) for task in tasks]
             self._work.begin_capture()
