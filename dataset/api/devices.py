@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from slotrain._native.cuda.device import suit_driver
 from slotrain.dataset.batch import Batch, Ragged
 from slotrain.errors import InputError
 
@@ -60,6 +61,7 @@ def _as(kind: type[_Batch], batch: Batch, **more: Any) -> _Batch:
 
 
 def _count_gpus() -> int:
+    suit_driver()
     try:
         import cupy
     except ImportError:

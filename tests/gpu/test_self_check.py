@@ -28,7 +28,7 @@ def check(function, precision="fp32"):
     graph, _ = traced(function, LAYOUT)
     recipe = Recipe(graph, LAYOUT.slots, 1, Optimizer(), Schedule(), precision=precision)
     tables = tuple(TableConfig(name=table.name, width=table.width) for table in graph.tables)
-    check_device(Device(0, kernel_source()), recipe, StoreConfig(tables=tables))
+    return check_device(Device(0, kernel_source()), recipe, StoreConfig(tables=tables))
 
 
 def deep(x):
@@ -83,7 +83,7 @@ def test_a_product_without_its_bias_is_named(stand_in, monkeypatch, precision):
 
 
 def test_a_model_that_made_up_rows_do_not_suit_still_trains(gpu, caplog):
-    check(lambda x: nn.fc(nn.log(x.dense - 2), 1))
+    assert check(lambda x: nn.fc(nn.log(x.dense - 2), 1)) is False
     assert "self-check ends at log, which is not finite" in caplog.text
 
 

@@ -40,7 +40,8 @@ def about_gpu(setup: Setup, sample: Batch) -> Iterator[str]:
         config = config.model_copy(update={"disk": None, "budget_bytes": budget})
     with contextlib.closing(parameters_beside(0, config)) as tables:
         worker = CudaWorker(recipe, 0, Stores(tables.connect(), tables.connect()), 0)
-        yield f"gpu:0 passes its self-check: {worker.device.versions()}"
+        extent = "" if worker.is_wholly_checked else "only part of "
+        yield f"gpu:0 passes {extent}its self-check: {worker.device.versions()}"
         worker.train(itertools.islice(steps, _WARMING_STEPS), 0)
         worker.take_progress()
         began = time.perf_counter()

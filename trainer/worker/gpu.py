@@ -42,7 +42,8 @@ class CudaWorker(Worker):
         self._parameters = store.parameters if isinstance(store, DeviceStore) else None
         device = self._parameters.device if self._parameters else Device(gpu, kernel_source())
         self.device = device
-        check_device(device, recipe, self._parameters.config if self._parameters else None)
+        tables = self._parameters.config if self._parameters else None
+        self.is_wholly_checked = check_device(device, recipe, tables)
         graph, bf16 = recipe.graph, recipe.precision == "bf16"
         self._network = CudaNetwork(graph, Layout(recipe.slots), recipe.seed, bf16, device)
         self._whole: WholeStep | None = None

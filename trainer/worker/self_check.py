@@ -46,8 +46,8 @@ class _TwinNetwork(Network):
         return Twins(calls)
 
 
-def check_device(device: Device, recipe: Recipe, tables: StoreConfig | None) -> None:
-    """`tables` are those that will live on the device. A fault raises `SlotrainError`."""
+def check_device(device: Device, recipe: Recipe, tables: StoreConfig | None) -> bool:
+    """Whether it got to its end. `tables` will live on the device. A fault raises an error."""
     try:
         # A fault in a graph does not say where it was, so the launches first run singly.
         for device.one_by_one in True, False:
@@ -55,8 +55,10 @@ def check_device(device: Device, recipe: Recipe, tables: StoreConfig | None) -> 
                 _Trial(device, recipe).run(tables)
     except _NotFiniteError as op:
         log.warning("the GPU's self-check ends at %s, which is not finite on made-up rows", op)
+        return False
     finally:
         device.one_by_one = False
+    return True
 
 
 def _made_up(layout: Layout, random: np.random.Generator) -> Batch:

@@ -54,7 +54,7 @@ def source_of(folders: Iterable[Path]) -> str:
 
 
 @functools.cache
-def _suit_driver() -> None:
+def suit_driver() -> None:
     """CuPy and nvmath take what is loaded, and else any of CUDA 13's libraries that PyTorch has."""
     with contextlib.suppress(OSError, importlib.metadata.PackageNotFoundError):
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
@@ -66,7 +66,7 @@ def _suit_driver() -> None:
 
 def count_gpus() -> int:
     """At least 1. Otherwise an `InputError` says what is missing."""
-    _suit_driver()  # The import of CuPy already loads cuBLASLt.
+    suit_driver()  # The import of CuPy already loads cuBLASLt.
     try:
         import cupy
         from nvmath.bindings import cublasLt  # noqa: F401
