@@ -4,7 +4,7 @@
 
 memory                    resident bytes that a key adds
 quality FRAPPE CRITEO     AUC and speed in fp16, with folders as for quality.py
-jobs FOLDER [SKEW]        jobs whose tables are five times their budget; a skew of 0 is uniform
+jobs FOLDER [SKEW ROUNDS] jobs whose tables are five times their budget; a skew of 0 is uniform
 largest FOLDER [KEYS]     one table in two thirds of FOLDER's free disk, saved and loaded again
 stores FOLDER             the log of rows against RocksDB, which needs `pip install rocksdict`
 """
@@ -32,7 +32,7 @@ from slotrain.pserver import EmbeddedParameters, Keys, Pull, Push, PushId, Store
 from slotrain.pserver.warming import warm_up, warm_up_saved
 from slotrain.trainer.serving.inference import Inference
 
-STEP_KEYS, ROUNDS, ANY = 50_000, 3, float("inf")
+STEP_KEYS, SEEDS, ANY = 50_000, 3, float("inf")
 
 
 class Table:
@@ -89,7 +89,7 @@ def quality(frappe: str, criteo: str) -> Iterator[Figure]:
     }
     for name, (rows, valid, test) in data.items():
         changes, ratios = [], []
-        for seed in range(1, ROUNDS + 1):
+        for seed in range(1, SEEDS + 1):
             aucs, speeds = [], []
             for precision in "fp32", "fp16":
                 own = f"data.train={rows}", f"data.valid={valid}", f"tables.precision={precision}"
@@ -105,7 +105,7 @@ def quality(frappe: str, criteo: str) -> Iterator[Figure]:
         yield Figure(f"{name}, median speed over fp32", statistics.median(ratios), 0.9, ANY)
 
 
-def jobs(folder: str, skew: str = "1.1") -> Iterator[Figure]:
+def jobs(folder: str, skew: str = "1.1", rounds: str = "3") -> Iterator[Figure]:
     """A model of 4 million rows goes on with a million new ones, and with a million of its own."""
     with tempfile.TemporaryDirectory(dir=folder) as name:
         scratch, script = Path(name), HERE / "peers/make_clicks.py"
@@ -121,7 +121,7 @@ def jobs(folder: str, skew: str = "1.1") -> Iterator[Figure]:
                 f"train.init_from={scratch}/first",
             )
             ratios, excess, waste = [], [], []
-            for _ in range(ROUNDS):
+            for _ in range(int(rounds)):
                 plain, plain_run = train(scratch / "run", *own)
                 size = sum(table["bytes"] for table in plain["tables"].values())
                 tier = f"tables.disk={scratch}/disk", f"tables.server_memory_gb={size / 5 / 2**30}"
