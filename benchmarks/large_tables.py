@@ -131,7 +131,13 @@ def jobs(folder: str, skew: str = "1.1", rounds: str = "3") -> Iterator[Figure]:
                 waste.append(tiered["disk"]["disk_bytes"] / (148 * tiered["keys"]))
                 speeds = [round(one["rows_per_second"]) for one in (plain, tiered)]
                 peaks = [plain_run.peak_bytes, run.peak_bytes]
-                found = {"keys": plain["keys"], "bytes": size, "speeds": speeds, "peaks": peaks}
+                found = {
+                    "stolen": round(run.stolen, 2),
+                    "keys": plain["keys"],
+                    "bytes": size,
+                    "speeds": speeds,
+                    "peaks": peaks,
+                }
                 print(" ", json.dumps(found | tiered["disk"]), flush=True)
             least = 0.7 if float(skew) else 0
             yield Figure(f"{rows}: median speed over memory", statistics.median(ratios), least, ANY)

@@ -44,14 +44,23 @@ def _window(builder: Any, address: Any, left: Any, kind: Any) -> tuple[Any, Any]
     return builder.inttoptr(address, kind.as_pointer()), mask
 
 
+def _put(builder: Any, target: Any, left: Any, value: Any) -> None:
+    """Without a mask where it can, since a masked store is slow on AMD's older cores."""
+    pointer, mask = _window(builder, target, left, value.type)
+    with builder.if_else(builder.icmp_signed(">=", left, left.type(SPAN))) as (whole, short):
+        with whole:
+            emit_store(builder, value, pointer, None)
+        with short:
+            emit_store(builder, value, pointer, mask)
+
+
 def _load_halves(builder: Any, source: Any, left: Any) -> Any:
     pairs = emit_load(builder, *_window(builder, source, left, _PAIRS))
     return builder.zext(builder.bitcast(pairs, _HALVES), _WORDS)
 
 
 def _put_halves(builder: Any, target: Any, left: Any, halves: Any) -> None:
-    pairs = builder.bitcast(builder.trunc(halves, _HALVES), _PAIRS)
-    emit_store(builder, pairs, *_window(builder, target, left, _PAIRS))
+    _put(builder, target, left, builder.bitcast(builder.trunc(halves, _HALVES), _PAIRS))
 
 
 def _load_bits(builder: Any, source: Any, left: Any) -> Any:
@@ -59,7 +68,7 @@ def _load_bits(builder: Any, source: Any, left: Any) -> Any:
 
 
 def _put_bits(builder: Any, target: Any, left: Any, bits: Any) -> None:
-    emit_store(builder, builder.bitcast(bits, _FLOATS), *_window(builder, target, left, _FLOATS))
+    _put(builder, target, left, builder.bitcast(bits, _FLOATS))
 
 
 def _draws(builder: Any, seed: Any, first: Any) -> Any:

@@ -62,9 +62,10 @@ STORE = _struct(
 )
 
 DISK = _struct(
-    blocks_taken="i8",  # ever; first, for the atomic add
-    blocks_freed="i8",  # ever, with those that were free at first
-    free_blocks="i8",  # a ring of their numbers
+    mutex="S64",  # first, so that its address is its mutex's; it guards the next three
+    free_blocks="i8",  # a stack of their numbers
+    free_count="i8",
+    resident_count="i8",  # so many at its top still have their pages
     owners="i8",  # by block, the `space` of the lane that took it
     block_count="i8",
     block_bytes="i8",
@@ -84,7 +85,7 @@ READER = _struct(mutex="S64", context="i8", buffer="i8")
 
 #: A record on its way to or from the disk. `index` and `target` are addresses.
 ITEM = _struct(
-    slot="i8", index="i8", target="i8", size="i4", check="u4", last_step="u4", shows="f4"
+    slot="i8", index="i8", target="i8", size="i4", check="u4", last_step="u4", worth="f4"
 )
 
 #: One shard's changes since the latest cut.

@@ -8,7 +8,15 @@ import mmap
 from typing import Any
 
 from slotrain._native import inline
-from slotrain._native.memory import fetch_add, int64s, map_pages, unmap_pages, zero_bytes
+from slotrain._native.memory import (
+    fetch_add,
+    int64s,
+    lock,
+    map_pages,
+    unlock,
+    unmap_pages,
+    zero_bytes,
+)
 from slotrain.pserver.kernels.layout import (
     FAILED_BYTES,
     LANE_BYTES,
@@ -34,11 +42,16 @@ def fail(store: int, fault: int) -> None:
 @inline
 def _next_block(store: int, lane: Any) -> bool:
     disk = disk_at(store_at(store).disk)
-    number = fetch_add(store_at(store).disk, 1)
-    if number >= disk.blocks_freed:
+    lock(store_at(store).disk)
+    block = int64s(disk.free_blocks)[disk.free_count - 1] if disk.free_count else 0
+    disk.free_count, disk.resident_count = (
+        max(disk.free_count - 1, 0),
+        max(disk.resident_count - 1, 0),
+    )
+    unlock(store_at(store).disk)
+    if not block:
         fail(store, SPENT)
         return False
-    block = int64s(disk.free_blocks)[number % disk.block_count]
     int64s(disk.owners)[block] = lane.space
     fetch_add(store, disk.block_bytes)
     lane.cursor = store_at(store).arena + block * disk.block_bytes

@@ -6,6 +6,7 @@ A record that is used meanwhile has its mark again, and stays.
 """
 
 import mmap
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,8 @@ from slotrain.pserver.kernels.layout import (
 from slotrain.pserver.kernels.space import allocate, has_own_pages
 
 _AHEAD = 16
+#: A float's exponent and its next three bits, which rank it to within an eighth.
+_GRADES = 2048
 
 
 @inline
@@ -75,13 +78,45 @@ def list_records(store: int, shard: int, sparse: U8, sparse_bytes: int, items: I
             items[count].size = record_bytes(store, table, slot)
             count += 1
     unlock(_lane_of(store, shard))
-    for i in range(count):
-        prefetch(record_of(store, items[min(i + _AHEAD, count - 1)].slot))
-        items[i].last_step = items[i].shows = 0
-        if not items[i].slot & COLD:
-            record = record_at(record_of(store, items[i].slot))
-            items[i].last_step, items[i].shows = record.last_step, record.shows
     return count
+
+
+@inline
+def _grade(item: Any, newest: int, listed_at: int) -> int:
+    """Records that still await their push come first, then the most shown for age and size."""
+    worth = np.float32(item.worth / np.float32(newest - item.last_step + 1))
+    is_awaited = item.slot & USED != 0 and item.last_step <= listed_at
+    return int((worth.view(np.int32) >> 20 & (_GRADES - 1)) + _GRADES * is_awaited)
+
+
+@jit
+def choose(store: int, items: Items, kept_bytes: int, listed_at: int) -> tuple[int, int]:
+    """Move to the front all but so many bytes of those in memory.
+
+    Returns their number, and the latest step of any, which is the next turn's `listed_at`.
+    """
+    newest, sizes = 0, np.zeros(2 * _GRADES, np.int64)
+    for i in range(len(items)):
+        prefetch(record_of(store, items[min(i + _AHEAD, len(items) - 1)].slot))
+        item = items[i]
+        if not item.slot & COLD:
+            record = record_at(record_of(store, item.slot))
+            item.last_step, item.worth = record.last_step, (record.shows + 1) / item.size
+            newest = max(newest, item.last_step + 0)
+    for i in range(len(items)):
+        if not items[i].slot & COLD:
+            sizes[_grade(items[i], newest, listed_at)] += items[i].size
+    lowest, count = len(sizes) - 1, 0
+    while lowest and sizes[lowest] <= kept_bytes:
+        kept_bytes -= sizes[lowest]
+        lowest -= 1
+    for i in range(len(items)):
+        grade = -1 if items[i].slot & COLD else _grade(items[i], newest, listed_at)
+        kept_bytes -= items[i].size if grade == lowest else 0
+        if grade < lowest or (grade == lowest and kept_bytes < 0):
+            items[count] = items[i]
+            count += 1
+    return count, newest
 
 
 @inline
@@ -164,13 +199,18 @@ def evacuate(store: int, shard: int) -> None:
 
 @jit
 def free_blocks(store: int, lane: int) -> None:
-    """Give the old blocks' pages back to the system, and their addresses to any lane."""
+    """Give the old blocks to any lane. Pages that no lane took since last time go to the system."""
     disk, old = disk_at(store_at(store).disk), -lane_at(_lane_of(store, lane)).space
+    lock(store_at(store).disk)
+    for place in range(disk.free_count - disk.resident_count, disk.free_count):
+        address = store_at(store).arena + int64s(disk.free_blocks)[place] * disk.block_bytes
+        advise(address, disk.block_bytes, mmap.MADV_DONTNEED)
+    disk.resident_count = 0
     for block in range(0 if disk.fault else disk.block_count):
         if int64s(disk.owners)[block] == old:
             int64s(disk.owners)[block] = 0
-            address = store_at(store).arena + block * disk.block_bytes
-            advise(address, disk.block_bytes, mmap.MADV_DONTNEED)
-            int64s(disk.free_blocks)[disk.blocks_freed % disk.block_count] = block
-            disk.blocks_freed += 1
-            fetch_add(store, -disk.block_bytes)
+            int64s(disk.free_blocks)[disk.free_count] = block
+            disk.free_count += 1
+            disk.resident_count += 1
+    fetch_add(store, -disk.resident_count * disk.block_bytes)
+    unlock(store_at(store).disk)

@@ -24,7 +24,7 @@ from slotrain._memory import Room, memory_rooms, size_text
 from slotrain._native import U64, code_address
 from slotrain.pserver.faults import DiskError, OverBudgetError
 from slotrain.pserver.kernels import cold, layout, spill
-from slotrain.pserver.kernels.layout import COLD, LANES, USED
+from slotrain.pserver.kernels.layout import LANES, USED
 from slotrain.pserver.kernels.space import BLOCK_BYTES
 from slotrain.pserver.table.checks import pinned
 from slotrain.pserver.table.log import FILE_BYTES_MAX, Log, readers
@@ -62,6 +62,7 @@ def disk_kernels() -> tuple[Any, Any]:
     """Load them all. Returns the two that other kernels call by address."""
     integer = types.int64
     pinned(spill.list_records, integer, integer, types.uint8[::1], integer, cold.ITEMS)
+    pinned(spill.choose, integer, cold.ITEMS, integer, integer)
     pinned(spill.seal, integer, cold.ITEMS, integer)
     pinned(spill.settle, integer, integer, cold.ITEMS, integer)
     for kernel in spill.renew, spill.evacuate, spill.free_blocks:
@@ -118,11 +119,12 @@ class DiskTier:
     def _install(self, count: int) -> None:
         store, self._disk = self._memory.store, np.zeros(1, layout.DISK)
         # The first block has the slot that empty indexes share.
-        self._free_blocks, self._owners = np.roll(np.arange(count), -1), np.zeros(count, np.int64)
+        self._free_blocks, self._owners = np.arange(count - 1, 0, -1), np.zeros(count, np.int64)
         self._fields = fields = self._disk[0]
+        _LIBC.pthread_mutex_init(self._disk.ctypes, None)
         fields["free_blocks"] = self._free_blocks.ctypes.data
         fields["owners"] = self._owners.ctypes.data
-        fields["block_count"], fields["blocks_freed"] = count, count - 1
+        fields["block_count"], fields["free_count"] = count, count - 1
         fields["block_bytes"] = self._block_bytes
         fields["block_slots_max"] = max(self._block_bytes // 8, mmap.PAGESIZE) // 8
         fields["live"] = self.log.live.ctypes.data
@@ -255,9 +257,9 @@ class DiskTier:
         keys = int(self._memory.indexes["used"][shard % LANES, :, shard // LANES].sum())
         items, moved_bytes = np.empty(keys, layout.ITEM), max(kept_bytes, self.log.segment_bytes)
         count = spill.list_records(self._address, shard, self.log.sparse(), moved_bytes, items)
-        items, listed_at = items[:count], self._listed_at[shard]
-        self._listed_at[shard] = items["last_step"].max(initial=0)
-        items = items.take(np.flatnonzero(_to_write(items, kept_bytes, listed_at)))
+        limits = kept_bytes, self._listed_at[shard]
+        count, self._listed_at[shard] = spill.choose(self._address, items[:count], *limits)
+        items = items[:count]
         sizes = cold.disk_bytes.py_func(items["size"].astype(np.int64))  # type: ignore[attr-defined]
         ends, first = sizes.cumsum(), 0
         while first < len(items):
@@ -271,19 +273,6 @@ class DiskTier:
             spill.seal(self._address, own, origin)
             self.log.write(int(ends[first - 1] - before))
             spill.settle(self._address, shard, own, origin)
-
-
-def _to_write(items: NDArray[Any], kept_bytes: int, listed_at: int) -> NDArray[np.bool_]:
-    """Those that still await their push stay first, and then the most shown for age and size."""
-    is_written: NDArray[np.bool_] = items["slot"] & COLD != 0
-    sizes = np.where(is_written, 0, items["size"])
-    if sizes.sum() > kept_bytes:
-        ages = (items["last_step"].max() - items["last_step"]).astype(np.float32) + 1
-        worth = np.log2((np.abs(items["shows"]) + 1) / ages / items["size"])
-        is_awaited = (items["slot"] & USED != 0) & (items["last_step"] <= listed_at)
-        order = np.argsort(-worth - np.float32(256) * is_awaited)
-        is_written[order[sizes[order].cumsum() > kept_bytes]] = True
-    return is_written
 
 
 def _unmap(indexes: NDArray[Any], block_slots_max: int) -> None:

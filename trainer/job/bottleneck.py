@@ -29,6 +29,7 @@ class Circumstances:
     tables: int
     #: Whether the loss compares a step's rows, which sync workers would share out.
     compares_rows: bool = False
+    reads_rows_from_disk: bool = False
 
     @property
     def workers(self) -> int:
@@ -124,6 +125,8 @@ def _for_computing(run: Circumstances) -> Iterator[str]:
 
 def _for_exchanges(run: Circumstances) -> Iterator[str]:
     yield from _for_crowding(run)
+    if run.reads_rows_from_disk:
+        yield "raise tables.server_memory_gb, or give tables.disk a faster disk"
     train, cluster = run.job.train, run.job.cluster
     callers = sum(process["role"] == "worker" for process in run.processes)
     # One process makes no call in a step, and several on a host only repeat each other's.

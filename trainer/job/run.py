@@ -17,6 +17,7 @@ from slotrain._threads import Process
 from slotrain.dataset.features.side_tables import side_files
 from slotrain.dataset.spec import DataSpec
 from slotrain.errors import InputError, SlotrainError
+from slotrain.pserver.table.disk import DiskStats
 from slotrain.pserver.table.records import TableStats
 from slotrain.trainer.config.spec import Job
 from slotrain.trainer.job.bottleneck import Circumstances, bottleneck
@@ -115,10 +116,11 @@ def run(
         curves.close()
         chunks, processes = data.chunks, runtime.processes()
         compares = compares_rows(setup.graph) is not None
-        ran = Circumstances(job, runtime.cores(), units, processes, chunks, len(tables), compares)
+        disk = runtime.parameters.disk_stats() if config.disk else DiskStats()
+        facts = len(tables), compares, bool(disk.read_ahead + disk.read_late)
+        ran = Circumstances(job, runtime.cores(), units, processes, chunks, *facts)
         summary = _summary(ran, monitor.state, costs, tables)
         if config.disk:
-            disk = runtime.parameters.disk_stats()
             summary["disk"] = {"hit_rate": disk.hit_rate, **disk._asdict()}
         summary["diagnosis"] = [finding._asdict() for finding in driver.findings]
         try:

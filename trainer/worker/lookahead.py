@@ -17,9 +17,9 @@ from slotrain.trainer.cpu.key_set import KeySet
 from slotrain.trainer.worker.worker import Worker
 
 #: The one being trained, and those after it.
-_WINDOWS, _WINDOW_ROWS_MAX = 3, 2048
+_WINDOWS, _WINDOW_ROWS_MAX = 3, 4096
 #: Of the budget, for all workers' windows. With more, rows would leave before their step.
-_BUDGET_SHARE = 1 / 8
+_BUDGET_SHARE = 1 / 4
 _LOOK_EVERY_S = 0.1
 
 

@@ -26,6 +26,12 @@ def sentence(shares, settings="", cores=2, gpus=None, hosts=1, chunks=64, chunk_
     return bottleneck(dict.fromkeys(STAGES, 0.0) | shares, run)
 
 
+def test_a_job_that_waits_for_rows_from_a_disk_is_told_so():
+    run = Circumstances(load_job(JOB), 2, 2, [], [], 26, reads_rows_from_disk=True)
+    shares = dict.fromkeys(STAGES, 0.0) | {"pull": 1.0}
+    assert "pushes: raise tables.server_memory_gb, or give tables.disk a" in bottleneck(shares, run)
+
+
 LONG = {"chunks": 1, "chunk_bytes": 9 * CHUNK_BYTES}
 CASES = [
     ("compute", "", {}, FULL),
