@@ -86,6 +86,11 @@ class DeviceArray:
         return self._values.copy()
 
 
+def blocks_of(weak):
+    """Its items. `items` would fail if another thread added one meanwhile."""
+    return [(ref.key, block) for ref in weak.valuerefs() if (block := ref()) is not None]
+
+
 class StandIn:
     """Has the attributes of all MODULES."""
 
@@ -193,7 +198,7 @@ class StandIn:
     def holds(self, device, address, size_bytes):
         return any(
             one.device.id == device and 0 <= address - start <= one._values.nbytes - size_bytes
-            for start, one in list(self.memory.items())
+            for start, one in blocks_of(self.memory)
         )
 
     def RawModule(self, code, options):
@@ -223,7 +228,7 @@ class StandIn:
         assert all(type(word) is int for word in (dst, src, size)) and size > 0
         queue = self._streams[stream]
         with self.playing():
-            blocks = list(self.pinned.items())
+            blocks = blocks_of(self.pinned)
             pinned = [one for at, one in blocks for x in (dst, src) if 0 <= x - at < one.nbytes]
         self.calls["pinned copy" if pinned else "other copy"] += 1
         # CuPy's pool keeps pinned memory mapped once it is freed.
